@@ -1,0 +1,10 @@
+"""Snapshot ensembles for Keras 3: train once, get several models, serve them as one."""
+
+from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
+from keras_snapshot.training.cosine_cycles import CosineCycles
+from keras_snapshot.training.cyclic_schedule import CyclicSchedule
+from keras_snapshot.training.snapshot_checkpoint import SnapshotCheckpoint
+
+__version__ = "0.1.0.dev0"
+
+__all__ = ["CosineCycles", "CyclicSchedule", "SnapshotCheckpoint", "SnapshotEnsemble"]

@@ -1,0 +1,1 @@
+"""What the other parts stand on. Nothing here imports them."""

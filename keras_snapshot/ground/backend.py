@@ -1,0 +1,51 @@
+"""What has to differ by backend. Each backend is imported only when it is the one in use."""
+
+from typing import Any
+
+import keras
+
+_BACKEND: str = keras.backend.backend()
+
+
+def step_on_host(step: Any) -> int | None:
+    """The value of a step counter where training runs one operation at a time, else `None`."""
+    if _BACKEND != "torch":
+        return None
+    import torch
+
+    value = step.value if isinstance(step, keras.Variable) else step
+    if torch.compiler.is_compiling() or not torch.is_tensor(value) or value.ndim:
+        return None
+    return int(value)
+
+
+def losses_read_hidden_logits() -> bool:
+    """Whether cross-entropy looks behind a softmax or a sigmoid for its logits."""
+    return _BACKEND == "tensorflow"
+
+
+def saved_model_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Complete the user's options for a SavedModel endpoint, or say why there can be none."""
+    if _BACKEND == "jax":
+        # Left alone, JAX pins the SavedModel to the kind of device that exported it.
+        portable = {"native_serialization_platforms": ("cpu", "cuda", "tpu")}
+        return {**options, "jax2tf_kwargs": {**portable, **(options.get("jax2tf_kwargs") or {})}}
+    if _BACKEND != "tensorflow":
+        raise NotImplementedError(
+            f"A SavedModel cannot be written from the {_BACKEND} backend. Snapshots load on any "
+            "backend: open the run, or the saved ensemble, in a process with "
+            "KERAS_BACKEND=tensorflow and export it there."
+        )
+    return options
+
+
+def tensorflow() -> Any:
+    """The `tensorflow` module, which every backend needs to write a SavedModel."""
+    try:
+        import tensorflow as tf
+    except ImportError as error:
+        raise ImportError(
+            "Writing a SavedModel needs TensorFlow. Run `pip install tensorflow`, or copy the run "
+            "directory to a machine that has it and export there."
+        ) from error
+    return tf

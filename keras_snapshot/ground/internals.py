@@ -1,0 +1,125 @@
+"""Every private Keras name that the package relies on, because Keras has no public one."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+
+def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """`layer` and each layer inside it, at any depth, without input placeholders."""
+    # A Sequential model keeps a functional twin of itself, which holds nothing more.
+    twins = {id(getattr(inner, "_functional", None)) for inner in layer._flatten_layers()}
+    return [
+        inner
+        for inner in layer._flatten_layers()
+        if id(inner) not in twins and not isinstance(inner, keras.layers.InputLayer)
+    ]
+
+
+def producer(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor], int]:
+    """The operation that made a symbolic tensor, its inputs, and which of its outputs this is."""
+    operation, node, index = tensor._keras_history
+    return operation, operation._inbound_nodes[node].input_tensors, index
+
+
+def pass_inputs_through(model: keras.Model) -> None:
+    """Have `model.call` get its inputs as the caller gave them, as a functional model's does."""
+    model._convert_input_args = False
+    model._allow_non_tensor_positional_args = True
+
+
+def mask_argument(model: keras.Model, mask: Any) -> dict[str, Any]:
+    """The keyword that hands `mask` to `model`, if there is a mask and its `call` takes one."""
+    given = any(entry is not None for entry in keras.tree.flatten(mask))
+    return {"mask": mask} if given and model._call_has_mask_arg else {}
+
+
+def collected_losses(model: keras.Model) -> list[Any]:
+    """The penalties that a stateless call has already gathered for the loss, if any."""
+    return list(model._losses_override)
+
+
+def hidden_logits(probabilities: Any) -> Any:
+    """The logits that Keras keeps behind the result of a softmax or a sigmoid, or `None`."""
+    return getattr(probabilities, "_keras_logits", None)
+
+
+def set_hidden_logits(probabilities: Any, logits: Any) -> None:
+    probabilities._keras_logits = logits
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """The objects that were passed to `compile`; empty if it was not called."""
+    return dict(model._compile_config.config) if model.compiled else {}
+
+
+@contextlib.contextmanager
+def uncompiled(*models: keras.Model) -> Iterator[None]:
+    """Hide what `compile` added to `models`, so that a save holds no optimizer or metric state."""
+    with contextlib.ExitStack() as stack:
+        for inner in (layer for model in models for layer in all_layers(model)):
+            if isinstance(inner, keras.Model) and inner.compiled:
+                state = vars(inner)
+                names = ["loss", "_compile_loss", "_compile_metrics", "_loss_tracker"]
+                names += [name for name in state if isinstance(state[name], keras.Optimizer)]
+                stack.enter_context(shadowed(inner, compiled=False, **dict.fromkeys(names)))
+        yield
+
+
+@contextlib.contextmanager
+def shadowed(instance: Any, **attributes: Any) -> Iterator[None]:
+    """Set attributes on one instance for a while, unseen by Keras's tracking."""
+    state = vars(instance)
+    before = {name: state[name] for name in attributes if name in state}
+    state.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            state.pop(name, None)
+        state.update(before)
+
+
+def batch_counter(optimizer: keras.Optimizer) -> keras.Variable:
+    """The count that Keras calls a schedule with: batches, also under accumulation."""
+    return optimizer._iterations
+
+
+def rate_source(optimizer: keras.Optimizer) -> Any:
+    """The variable, schedule or function that gives an optimizer its learning rate."""
+    return optimizer._learning_rate
+
+
+def set_rate_source(optimizer: keras.Optimizer, source: Any) -> None:
+    """Replace `rate_source`. Unlike the public setter, this leaves `optimizer.variables` alone."""
+    vars(optimizer)["_learning_rate"] = source
+
+
+@dataclasses.dataclass(frozen=True)
+class RunningFit:
+    """What `fit` knows and does not tell its callbacks."""
+
+    callbacks: list[keras.callbacks.Callback]  # The list that it calls them from.
+    epochs: int
+    steps_per_epoch: int | None
+    data_batches: int | None
+
+
+def running_fit() -> RunningFit | None:
+    """The `fit` call that is on the stack, if there is one."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "fit" and "epoch_iterator" in frame.f_code.co_varnames:
+            names = frame.f_locals
+            iterator = names["epoch_iterator"]
+            return RunningFit(
+                callbacks=getattr(names["callbacks"], "callbacks", []),  # Not yet, in set_model.
+                epochs=names["epochs"],
+                steps_per_epoch=iterator.num_batches,
+                data_batches=iterator.data_adapter.num_batches,
+            )
+    return None

@@ -1,0 +1,96 @@
+"""A model's loss and metrics, carried over to its ensemble."""
+
+import json
+import warnings
+from typing import Any
+
+import keras
+
+from keras_snapshot.ground import internals, nests
+
+_METRICS = ("metrics", "weighted_metrics")
+_ARGUMENTS = ("loss", "loss_weights", *_METRICS, "run_eagerly")
+
+
+class LossUnavailableError(ValueError):
+    """The loss that a model was trained with cannot be rebuilt."""
+
+
+class _Missing(str):
+    """The name of a loss or metric that cannot be rebuilt."""
+
+
+def of_model(model: keras.Model) -> dict[str, Any]:
+    """The arguments of `compile` that `evaluate` depends on; empty for an uncompiled model."""
+    arguments = internals.compile_arguments(model)
+    return {name: arguments[name] for name in _ARGUMENTS if name in arguments}
+
+
+def with_fresh_metrics(objectives: dict[str, Any]) -> dict[str, Any]:
+    """`objectives` with metric objects of its own, so that two models do not share totals."""
+
+    def fresh(leaf: Any) -> Any:
+        try:
+            return leaf.from_config(leaf.get_config()) if isinstance(leaf, keras.Metric) else leaf
+        except Exception:  # Sharing is still right, since `evaluate` resets a metric first.
+            return leaf
+
+    return {name: keras.tree.map_structure(fresh, value) for name, value in objectives.items()}
+
+
+def to_json(objectives: dict[str, Any]) -> dict[str, Any]:
+    """`objectives` as plain data. Of what Keras cannot describe, only the name is kept."""
+    return {name: nests.to_json(value, _encode) for name, value in objectives.items()}
+
+
+def from_json(data: dict[str, Any], model: Any) -> dict[str, Any]:
+    """Undo `to_json`. A metric that cannot be rebuilt is left out, with a warning.
+
+    Where Keras cannot rebuild an argument, that of `model` serves, if it was compiled alike.
+    """
+    objectives = {name: nests.from_json(data[name], _decode) for name in _ARGUMENTS if name in data}
+    live = with_fresh_metrics(of_model(model)) if isinstance(model, keras.Model) else {}
+    for name, described in to_json(live).items():
+        if _missing(objectives.get(name)) and described == data[name]:
+            objectives[name] = live[name]
+    advice = "Pass it in `custom_objects` when loading, or call `compile` on the ensemble."
+    if lost := _missing(objectives.get("loss")):
+        raise LossUnavailableError(f"Keras cannot rebuild the loss {lost}. {advice}")
+    for name in _METRICS:
+        if lost := _missing(objectives.get(name)):
+            message = f"Keras cannot rebuild the metric {lost}, so `evaluate` omits it. {advice}"
+            warnings.warn(message, stacklevel=2)
+            objectives[name] = _without_missing(objectives[name], outermost=True)
+    return objectives
+
+
+def _encode(leaf: Any) -> Any:
+    name = getattr(leaf, "__name__", None) or getattr(leaf, "name", type(leaf).__name__)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            text = json.dumps(keras.saving.serialize_keras_object(leaf), allow_nan=False)
+    except Exception:  # A user's `get_config` can fail in any way, and must not stop training.
+        return {"name": name}
+    # Keras would describe a lambda by its bytecode, and a run directory holds no code.
+    return {"name": name} if '"__lambda__"' in text else {"name": name, "keras": json.loads(text)}
+
+
+def _decode(leaf: dict[str, Any]) -> Any:
+    try:
+        return keras.saving.deserialize_keras_object(leaf["keras"])
+    except Exception:
+        return keras.saving.get_registered_object(leaf["name"]) or _Missing(leaf["name"])
+
+
+def _missing(nest: Any) -> str:
+    return ", ".join(f"'{leaf}'" for leaf in keras.tree.flatten(nest) if isinstance(leaf, _Missing))
+
+
+def _without_missing(nest: Any, outermost: bool = False) -> Any:
+    if isinstance(nest, dict):
+        return {key: _without_missing(value) for key, value in nest.items()}
+    if isinstance(nest, list | tuple):
+        # The outermost list may have one entry for each output, so its places are kept.
+        kept = [entry for entry in nest if outermost or not isinstance(entry, _Missing)]
+        return [_without_missing(entry) for entry in kept]
+    return [] if isinstance(nest, _Missing) else nest

@@ -1,0 +1,1 @@
+"""The ensemble as a Keras model: loading it, running it and exporting it."""

@@ -1,0 +1,46 @@
+"""Writing a SavedModel that has the model's own input and output names."""
+
+import os
+from typing import Any
+
+import keras
+
+from keras_snapshot.ground import backend
+from keras_snapshot.ground.signature import Signature, map_inputs
+
+
+def input_specs(signature: Signature) -> list[Any]:
+    """The `input_signature` that Keras's exporters take."""
+
+    def spec(input_: Any) -> keras.InputSpec:
+        return keras.InputSpec(shape=input_.shape, dtype=input_.dtype, name=input_.name)
+
+    return [map_inputs(spec, signature.inputs)]
+
+
+def write_saved_model(
+    model: keras.Model,
+    filepath: str | os.PathLike[str],
+    input_signature: list[Any],
+    output_names: list[str],
+    verbose: bool,
+    options: dict[str, Any],
+) -> None:
+    """Write `serve`, which mirrors a call of `model`, and `serving_default`, which uses names."""
+    options = backend.saved_model_options(options)
+    tf = backend.tensorflow()
+    archive = keras.export.ExportArchive()
+    archive.track(model)
+
+    def call(inputs: Any) -> Any:
+        return model(inputs, training=False)
+
+    serve = archive.add_endpoint("serve", call, input_signature, **options)
+
+    def by_name(inputs: Any) -> dict[str, Any]:
+        return dict(zip(output_names, keras.tree.flatten(serve(inputs)), strict=True))
+
+    named = tf.function(by_name, input_signature=serve.input_signature, autograph=False)
+    named.get_concrete_function()
+    archive.add_endpoint("serving_default", named)
+    archive.write_out(os.fspath(filepath), verbose=verbose)

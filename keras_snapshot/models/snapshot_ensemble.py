@@ -1,0 +1,273 @@
+"""Several models as one."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from typing import Any, Self
+
+import keras
+
+from keras_snapshot.ground import copying, internals, objectives, signature
+from keras_snapshot.ground.output_kinds import check_kinds, with_kinds_of_loss, with_stated_kinds
+from keras_snapshot.ground.signature import Signature
+from keras_snapshot.models import export, loading
+from keras_snapshot.models.combining import Combine
+from keras_snapshot.models.members import MemberPredictor, checked_members, checked_shares
+from keras_snapshot.store.run_directory import RunDirectory
+
+
+def _as_newest_member(name: str) -> property:
+    return property(lambda self: getattr(self.members[-1], name), doc=f"The members' `{name}`.")
+
+
+@keras.saving.register_keras_serializable("keras_snapshot")
+class SnapshotEnsemble(keras.Model):
+    """The mean of several models, as a drop-in for any one of them.
+
+    ```python
+    ensemble = ks.SnapshotEnsemble.from_directory("run")
+    ensemble.evaluate(x_test, y_test)
+    ensemble.export("serving/1")
+    ```
+
+    It has its members' inputs, outputs, loss and metrics. Probabilities and other real values are
+    averaged. For logits it gives the logits of the mean probability. Integers and strings are put
+    to a vote.
+
+    Args:
+        members: Built models with the same inputs and outputs, oldest first. They are not copied.
+            If the last is compiled, the ensemble takes its loss and metrics.
+        member_weights: A number of zero or more for each member. They are scaled to sum to 1.
+        output_kinds: `"softmax"`, `"sigmoid"`, `"softmax_logits"`, `"sigmoid_logits"` or
+            `"values"`; for several outputs, a list, or a dict by output name. By default an
+            output's final activation decides, or else the `from_logits` of its loss.
+
+    Attributes:
+        members: The models, oldest first.
+        member_weights: Their shares, which sum to 1.
+    """
+
+    input = _as_newest_member("input")
+    inputs = _as_newest_member("inputs")
+    input_shape = _as_newest_member("input_shape")
+    output = _as_newest_member("output")
+    outputs = _as_newest_member("outputs")
+    output_shape = _as_newest_member("output_shape")
+    output_names = _as_newest_member("output_names")
+
+    def __init__(
+        self,
+        members: Sequence[keras.Model],
+        *,
+        member_weights: Sequence[float] | None = None,
+        output_kinds: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        models = checked_members(members)
+        super().__init__(autocast=False, **kwargs)
+        internals.pass_inputs_through(self)
+        self.members = models
+        self.member_weights = tuple(checked_shares(member_weights, len(models)))
+        self._combine = Combine(name="combine")
+        self._notes = _Notes(check_kinds(output_kinds))
+        self.supports_masking = True
+        self.built = True
+        newest = models[-1]
+        if found := objectives.of_model(newest):
+            self.compile(optimizer=None, **objectives.with_fresh_metrics(found))
+        if signature.is_graph(newest):
+            self._learn_signature(signature.declared_inputs(newest))
+
+    @classmethod
+    def from_directory(
+        cls,
+        directory: str | os.PathLike[str],
+        *,
+        last: int | None = None,
+        model: loading.ModelSource | None = None,
+        custom_objects: dict[str, Any] | None = None,
+        member_weights: Sequence[float] | None = None,
+        output_kinds: Any = None,
+        safe_mode: bool = True,
+    ) -> Self:
+        """Load the snapshots of a run, with its loss and metrics.
+
+        Args:
+            directory: The directory that `SnapshotCheckpoint` wrote.
+            last: How many of the newest snapshots to load. Defaults to all.
+            model: A model with the run's architecture and vocabularies, which is copied and left
+                unchanged, or a function that builds a new one at each call. Needed for a run saved
+                as weights alone, and for models that Keras cannot rebuild from a file.
+            custom_objects: Custom layers, losses and metrics, by name.
+            member_weights: A weight for each snapshot that is loaded, oldest first.
+            output_kinds: Overrules the kinds that the run recorded.
+            safe_mode: `False` lets a snapshot run the code of its `Lambda` layers.
+        """
+        store = RunDirectory(directory)
+        manifest, snapshots = loading.read_run(store, last)
+        checked_shares(member_weights, len(snapshots))
+        with keras.saving.custom_object_scope(custom_objects or {}):
+            members = loading.load_members(store, manifest, snapshots, model, safe_mode)
+            ensemble = cls(members, member_weights=member_weights, output_kinds=output_kinds)
+            ensemble._restore(manifest.signature, loading.history(manifest, snapshots))
+            ensemble._compile_from_json(manifest.objectives, fallback=model)
+        return ensemble
+
+    @property
+    def run(self) -> dict[str, Any] | None:
+        """For an ensemble from a directory, its run's plan and its members' records."""
+        history: dict[str, Any] | None = json.loads(self._notes.history)
+        return history
+
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+        if self._notes.signature is None:
+            self._learn_signature(signature.describe_inputs(inputs))
+        members, shares = zip(*self._weighted_members(), strict=True)
+        # Keras passes `training` on by itself, to the members whose `call` takes it.
+        results = [member(inputs, **internals.mask_argument(member, mask)) for member in members]
+        by_output = zip(*map(keras.tree.flatten, results), strict=True)
+        combined = [
+            self._combine(list(values), shares=shares, output=output)
+            for values, output in zip(by_output, self._signature().outputs, strict=True)
+        ]
+        return keras.tree.pack_sequence_as(results[-1], combined)
+
+    def compute_output_spec(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        return self.members[-1].compute_output_spec(inputs)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return self.members[-1].compute_output_shape(input_shape)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return None  # The outputs already have the masks that the members gave them.
+
+    def predict_members(
+        self,
+        x: Any,
+        *,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        steps: int | None = None,
+    ) -> Any:
+        """Each member's predictions, from one pass over `x`. The arguments are those of `predict`.
+
+        Returns:
+            For each output, an array of shape `(members, samples, ...)`.
+        """
+        notes = self._notes
+        notes.predictor = notes.predictor or MemberPredictor(list(self.members), self.run_eagerly)
+        return notes.predictor.predict(x, batch_size=batch_size, verbose=verbose, steps=steps)
+
+    @property
+    def losses(self) -> list[Any]:
+        """The mean of the members' penalties, so that the loss compares with one member's."""
+        return internals.collected_losses(self) or [
+            loss * share for member, share in self._weighted_members() for loss in member.losses
+        ]
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """As for any model. Outputs of unknown kind take theirs from the loss."""
+        super().compile(*args, **kwargs)
+        if known := self._notes.signature:
+            outputs = with_kinds_of_loss(known.outputs, self.loss)
+            self._notes.signature = dataclasses.replace(known, outputs=outputs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """As for any model."""
+        if self._notes.loss_problem and not self.compiled:
+            raise ValueError(self._notes.loss_problem)
+        return super().evaluate(*args, **kwargs)
+
+    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        """As for any model. The members' optimizers are left out."""
+        with internals.uncompiled(*self.members):
+            return super().save(filepath, *args, **kwargs)
+
+    def export(
+        self,
+        filepath: str | os.PathLike[str],
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        input_signature: list[Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """As for any model, but with the members' input and output names, for any batch size."""
+        known = self._signature(input_signature)
+        input_signature = input_signature or export.input_specs(known)
+        if format != "tf_saved_model":
+            super().export(filepath, format, verbose, input_signature, **kwargs)
+            return
+        names = [output.name for output in known.outputs]
+        export.write_saved_model(
+            self, filepath, input_signature, names, verbose is not False, kwargs
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        known = self._notes.signature
+        return {
+            "name": self.name,
+            "members": copying.serialize_together(list(self.members)),
+            "member_weights": list(self.member_weights),
+            "output_kinds": self._notes.output_kinds,
+            "signature": known and known.to_json(),
+            "run": self.run,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        config = dict(config)
+        known, run = config.pop("signature"), config.pop("run")
+        inputs = known and Signature.from_json(known).inputs
+        ensemble = cls(copying.deserialize_together(config.pop("members"), inputs), **config)
+        ensemble._restore(known, run)
+        return ensemble
+
+    def get_compile_config(self) -> dict[str, Any]:
+        return objectives.to_json(objectives.of_model(self))
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self._compile_from_json(config, fallback=None)
+
+    def _compile_from_json(self, data: dict[str, Any], fallback: Any) -> None:
+        try:
+            self.compile(optimizer=None, **objectives.from_json(data, fallback))
+        except objectives.LossUnavailableError as error:
+            self._notes.loss_problem = str(error)
+
+    def _weighted_members(self) -> list[tuple[keras.Model, float]]:
+        return [pair for pair in zip(self.members, self.member_weights, strict=True) if pair[1]]
+
+    def _restore(self, known: dict[str, Any] | None, history: dict[str, Any] | None) -> None:
+        self._notes.history = json.dumps(history)
+        if known:
+            stored = Signature.from_json(known)
+            outputs = with_stated_kinds(stored.outputs, self._notes.output_kinds)
+            self._notes.signature = Signature(stored.inputs, outputs)
+
+    def _learn_signature(self, inputs: Any) -> Signature:
+        loss = self.loss if self.compiled else None
+        found = Signature.read(self.members[-1], inputs, loss, self._notes.output_kinds)
+        self._notes.signature = found
+        return found
+
+    def _signature(self, input_signature: list[Any] | None = None) -> Signature:
+        """The signature, which for subclassed members that have not been called is a best guess."""
+        if self._notes.signature is not None:
+            return self._notes.signature
+        if input_signature:
+            return self._learn_signature(signature.describe_inputs(input_signature[0]))
+        if inputs := signature.guessed_inputs(self.members[-1]):
+            return self._learn_signature(inputs)
+        raise ValueError("The members' inputs are unknown. Call the ensemble on some data first.")
+
+
+@dataclasses.dataclass
+class _Notes:
+    """What an ensemble knows besides its layers, kept where Keras does not track or save it."""
+
+    output_kinds: Any
+    signature: Signature | None = None
+    history: str = "null"
+    loss_problem: str | None = None
+    predictor: MemberPredictor | None = None

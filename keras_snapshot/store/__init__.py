@@ -1,0 +1,1 @@
+"""The run directory. The only code that knows its format."""

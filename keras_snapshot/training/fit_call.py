@@ -1,0 +1,95 @@
+"""How many batches a `fit` call will run, and after which of them a callback gets control."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class FitCall:
+    """The shape of one `fit` call.
+
+    Keras runs batches in executions of `steps_per_execution`, and calls callbacks between them.
+    An execution is short only where the data ends. So an epoch of endless data is rounded up to
+    whole executions, and an epoch that meets the end of the data stops there.
+    """
+
+    first_epoch: int
+    epochs: int
+    first_batch: int  # The batches that the optimizer has seen before this call.
+    steps_per_epoch: int | None
+    data_batches: int | None  # `None` for data that is endless or of unknown length.
+    steps_per_execution: int
+    batches_per_update: int
+
+    @property
+    def first_step(self) -> int:
+        return self.step_after(0)
+
+    @property
+    def executions(self) -> int | None:
+        """The executions of the whole call, or `None` if the data's length is unknown."""
+        if not self.steps_per_epoch:
+            return None
+        epochs = self.epochs - self.first_epoch
+        per_epoch = _ceil_divide(self.steps_per_epoch, self.steps_per_execution)
+        if not self.data_batches:
+            return epochs * per_epoch
+        passes, more_epochs = divmod(epochs, _ceil_divide(self._per_pass, per_epoch))
+        return passes * self._per_pass + more_epochs * per_epoch
+
+    @property
+    def last_step(self) -> int | None:
+        """`optimizer.iterations` when the call completes, if that is known."""
+        return None if self.executions is None else self.step_after(self.executions)
+
+    def batches_in(self, executions: int) -> int:
+        """The batches that the first `executions` executions run."""
+        if not self.data_batches:
+            return executions * self.steps_per_execution
+        passes, more = divmod(executions, self._per_pass)
+        return passes * self.data_batches + more * self.steps_per_execution
+
+    def step_after(self, executions: int) -> int:
+        """`optimizer.iterations` after so many executions, if no step is skipped."""
+        return (self.first_batch + self.batches_in(executions)) // self.batches_per_update
+
+    def executions_to(self, step: int) -> int:
+        """The fewest executions after which `optimizer.iterations` is at least `step`."""
+        batches = max(step * self.batches_per_update - self.first_batch, 0)
+        if not self.data_batches:
+            return _ceil_divide(batches, self.steps_per_execution)
+        passes, more = divmod(batches, self.data_batches)
+        return passes * self._per_pass + _ceil_divide(more, self.steps_per_execution)
+
+    def stops_at(self, step: int) -> bool:
+        """Whether a callback gets control while `optimizer.iterations` is `step`."""
+        return self.step_after(self.executions_to(step)) == step
+
+    def nearest_stops(self, steps: list[int]) -> list[int] | None:
+        """Distinct steps near `steps` at which a callback gets control, or `None` if too few."""
+        limit = self.executions_to(steps[-1])
+        stops, previous = [], self.first_step
+        for later_ones, step in zip(range(len(steps) - 1, -1, -1), steps, strict=True):
+            after = self.executions_to(step)
+            nearest = min(after, after - 1, key=lambda n: abs(self.step_after(n) - step))
+            executions = max(min(nearest, limit - later_ones), self.executions_to(previous + 1))
+            if executions > limit:
+                return None
+            previous = self.step_after(executions)
+            stops.append(previous)
+        return stops
+
+    @property
+    def _per_pass(self) -> int:
+        return _ceil_divide(self.data_batches or 0, self.steps_per_execution)
+
+
+def unknown_length(task: str) -> ValueError:
+    """The error for a `task` that needs `FitCall.executions`."""
+    return ValueError(
+        f"SnapshotCheckpoint cannot {task}: the dataset's length is unknown. Pass steps_per_epoch "
+        "to fit() with data that repeats, or call assert_cardinality on the dataset."
+    )
+
+
+def _ceil_divide(a: int, b: int) -> int:
+    return -(-a // b)

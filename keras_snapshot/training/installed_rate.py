@@ -1,0 +1,83 @@
+"""Putting an optimizer with a float rate on a schedule, for the length of one `fit`."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from keras_snapshot.ground import internals
+from keras_snapshot.training.cyclic_schedule import CyclicSchedule
+
+
+class InstalledRate:
+    """Stands in for an optimizer's rate variable, which stays among the optimizer's variables.
+
+    Keras's own setter would drop that variable for good. Keeping it means that whatever is saved
+    during the run, by `ModelCheckpoint` or `BackupAndRestore`, fits the optimizer as the user
+    builds it, and that the user's rate can come back afterwards.
+    """
+
+    def __init__(self, optimizer: keras.Optimizer, schedule: CyclicSchedule, step: int) -> None:
+        self._optimizer = optimizer
+        self._schedule = schedule
+        self._variable = internals.rate_source(optimizer)
+        # One of several optimizers may have a count of its own.
+        self._lag = step - int(keras.ops.convert_to_numpy(optimizer.iterations))
+
+    def __call__(self) -> Any:
+        step = self._optimizer.iterations
+        return self._schedule(step + self._lag if self._lag else step)
+
+    def assign(self, rate: float) -> None:
+        """Keras calls this for `optimizer.learning_rate = rate`."""
+        if internals.running_fit():
+            raise ValueError(
+                "The learning rate cannot be set while SnapshotCheckpoint runs it in cycles. "
+                "Remove the callback that sets it, or pass `save_at_steps` to leave the rate alone."
+            )
+        internals.set_rate_source(self._optimizer, self._variable)  # The run was interrupted.
+        self._variable.assign(rate)
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        optimizer = self._optimizer
+        get_config = optimizer.get_config
+
+        def config_with_users_rate() -> Any:
+            source = internals.rate_source(optimizer)
+            internals.set_rate_source(optimizer, self._variable if source is self else source)
+            try:
+                return get_config()
+            finally:
+                internals.set_rate_source(optimizer, source)
+
+        internals.set_rate_source(optimizer, self)
+        try:
+            with internals.shadowed(optimizer, get_config=config_with_users_rate):
+                yield
+        finally:
+            source = internals.rate_source(optimizer)
+            internals.set_rate_source(optimizer, self._variable)
+            if source is not self and source is not self._variable:
+                optimizer.learning_rate = source  # A schedule that was set after an interruption.
+
+
+def retrace(model: keras.Model) -> None:
+    """Make the next training step see the model and optimizer as they are now."""
+    # A new function object, since JAX may reuse its trace of a bound method that compares equal.
+    with internals.shadowed(model, train_step=functools.partial(model.train_step)):
+        model.make_train_function(force=True)
+
+
+def undo_at_next_fit(model: keras.Model, changes: contextlib.ExitStack) -> None:
+    """Close `changes` when `model` next trains, since an interrupted `fit` tells no callback."""
+
+    def make_train_function(force: bool = False) -> Any:
+        if force:
+            return type(model).make_train_function(model, force=True)
+        changes.close()
+        return model.make_train_function()
+
+    changes.enter_context(internals.shadowed(model, make_train_function=make_train_function))

@@ -1,0 +1,66 @@
+"""Reading a compiled optimizer, whatever it is wrapped in."""
+
+import contextlib
+from collections.abc import Iterator
+
+import keras
+import numpy as np
+
+from keras_snapshot.ground import internals
+
+
+def leaves(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """The optimizers that update weights, inside any loss scaling or `MultiOptimizer`."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return leaves(optimizer.inner_optimizer)
+    return list(getattr(optimizer, "optimizers", [optimizer]))
+
+
+def may_skip_steps(optimizer: keras.Optimizer) -> bool:
+    return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+
+
+def batches_seen(optimizer: keras.Optimizer) -> int:
+    """The batches that `optimizer` has taken in, not counting those that loss scaling skipped."""
+    counters = (internals.batch_counter(leaf) for leaf in leaves(optimizer))
+    return max((int(counter.numpy()) for counter in counters), default=0)
+
+
+def batches_per_update(optimizer: keras.Optimizer) -> int:
+    counts: set[int] = {leaf.gradient_accumulation_steps or 1 for leaf in leaves(optimizer)}
+    if len(counts) != 1:
+        raise ValueError(
+            "SnapshotCheckpoint needs optimizers that update together, but their "
+            f"`gradient_accumulation_steps` are {sorted(counts)}. Give them all the same."
+        )
+    return counts.pop()
+
+
+def rates_to_log(optimizer: keras.Optimizer) -> dict[str, float]:
+    """The rate of the next update, under the names that Keras's TensorBoard callback uses."""
+    inner = leaves(optimizer)
+    names = [f"learning_rate_{leaf.name}" for leaf in inner] if inner[1:] else ["learning_rate"]
+    return {
+        name: float(keras.ops.convert_to_numpy(leaf.learning_rate))
+        for name, leaf in zip(names, inner, strict=True)
+    }
+
+
+@contextlib.contextmanager
+def finalized(model: keras.Model) -> Iterator[None]:
+    """Give `model`, for a while, the weights that `fit` would leave if it ended now."""
+    stock = keras.Optimizer.finalize_variable_values
+    if not any(
+        leaf.use_ema or type(leaf).finalize_variable_values is not stock
+        for leaf in leaves(model.optimizer)
+    ):
+        yield
+        return
+    weights = model.trainable_weights
+    values = [np.array(weight.numpy()) for weight in weights]
+    try:
+        model.optimizer.finalize_variable_values(weights)
+        yield
+    finally:
+        for weight, value in zip(weights, values, strict=True):
+            weight.assign(value)

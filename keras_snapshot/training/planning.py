@@ -1,0 +1,102 @@
+"""Deciding the steps at which a run saves, and the schedule that leads to them."""
+
+import itertools
+import json
+from typing import Any
+
+import keras
+
+from keras_snapshot.ground import internals
+from keras_snapshot.store.manifest import Plan
+from keras_snapshot.training import optimizers
+from keras_snapshot.training.cosine_cycles import CosineCycles
+from keras_snapshot.training.cyclic_schedule import CyclicSchedule
+from keras_snapshot.training.fit_call import FitCall, unknown_length
+from keras_snapshot.training.request import Request
+
+DEFAULT_NUM_SNAPSHOTS = 5
+
+
+def make_plan(
+    request: Request, optimizer: keras.Optimizer, fit: FitCall
+) -> tuple[Plan, list[CyclicSchedule]]:
+    """The plan of a run that begins with `fit`, and the schedules to install for it, if any."""
+    rates = [internals.rate_source(leaf) for leaf in optimizers.leaves(optimizer)]
+    to_install: list[CyclicSchedule] = []
+    if request.save_at_steps is not None:
+        steps = request.save_at_steps
+    elif all(isinstance(rate, keras.Variable) for rate in rates):
+        count = request.num_snapshots or DEFAULT_NUM_SNAPSHOTS
+        rates = to_install = [_cosine_for(fit, _users_rate(rate), count) for rate in rates]
+        steps = list(to_install[0].cycle_ends)
+    else:
+        steps = _steps_of_own_schedules(rates, request.num_snapshots, fit)
+    return Plan(fit.first_epoch, fit.first_batch, steps, list(map(_describe, rates))), to_install
+
+
+def _cosine_for(fit: FitCall, peak: float, count: int) -> CosineCycles:
+    if fit.last_step is None:
+        raise unknown_length(f"place {count} snapshots")
+    start, total = fit.first_step, fit.last_step - fit.first_step
+    try:
+        schedule = CosineCycles(peak, total, count, start_step=start)
+    except ValueError as error:
+        raise ValueError(f"SnapshotCheckpoint cannot plan {count} cycles. {error}") from None
+    if all(map(fit.stops_at, schedule.cycle_ends)):
+        return schedule
+    ends = fit.nearest_stops([start + round(total * (i + 1) / count) for i in range(count)])
+    if ends is None:
+        raise ValueError(
+            f"SnapshotCheckpoint cannot place {count} snapshots: with steps_per_execution="
+            f"{fit.steps_per_execution}, it gets control after too few of the {total} updates. "
+            "Lower steps_per_execution or num_snapshots, or train for longer."
+        )
+    lengths = [end - begin for begin, end in itertools.pairwise([start, *ends])]
+    return CosineCycles(peak, cycle_lengths=lengths, start_step=start)
+
+
+def _steps_of_own_schedules(rates: list[Any], count: int | None, fit: FitCall) -> list[int]:
+    for rate in rates:
+        if not isinstance(rate, CyclicSchedule):
+            what = "a float rate beside a schedule" if isinstance(rate, keras.Variable) else None
+            raise ValueError(
+                f"SnapshotCheckpoint cannot tell where cycles end under {what or _name(rate)}. "
+                "Give the optimizer a float rate or `keras_snapshot.CosineCycles`, or name the "
+                "steps with `save_at_steps`."
+            )
+    ends = rates[0].cycle_ends
+    if any(rate.cycle_ends != ends for rate in rates):
+        raise ValueError(
+            "The optimizers' schedules end their cycles at different steps. Align them."
+        )
+    if count not in (None, len(ends)):
+        raise ValueError(
+            f"num_snapshots={count}, but the optimizer's schedule has {len(ends)} cycles. Leave "
+            "num_snapshots out: there is one snapshot for each cycle."
+        )
+    # Keras calls the user's schedule with batches, and a cycle's last update may come earlier.
+    steps = [end // fit.batches_per_update for end in ends]
+    if len({rates[0].start_step // fit.batches_per_update, *steps}) <= len(steps):
+        raise ValueError(
+            f"With gradient_accumulation_steps={fit.batches_per_update}, a cycle of the schedule "
+            f"holds no update. Make each cycle at least {fit.batches_per_update} steps long."
+        )
+    return steps
+
+
+def _users_rate(variable: keras.Variable) -> float:
+    return float(str(variable.numpy()))  # 0.1, and not float32's 0.10000000149.
+
+
+def _name(rate: Any) -> str:
+    return getattr(rate, "__name__", type(rate).__name__)
+
+
+def _describe(rate: Any) -> Any:
+    if isinstance(rate, keras.Variable):
+        return None
+    try:
+        config = json.loads(json.dumps(rate.get_config(), allow_nan=False))
+    except (AttributeError, NotImplementedError, TypeError, ValueError):
+        config = None
+    return {"class_name": _name(rate), "config": config}

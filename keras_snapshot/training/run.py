@@ -1,0 +1,124 @@
+"""One `fit` call's part in a run, from its first batch to its end."""
+
+import contextlib
+import warnings
+from typing import Any
+
+import keras
+
+from keras_snapshot.ground import objectives
+from keras_snapshot.store.manifest import Manifest, Snapshot
+from keras_snapshot.store.run_directory import RunDirectory
+from keras_snapshot.training import installed_rate, optimizers, plan_checks, resuming
+from keras_snapshot.training.fit_call import FitCall
+from keras_snapshot.training.planning import make_plan
+from keras_snapshot.training.progress import Progress
+from keras_snapshot.training.recorder import Recorder
+from keras_snapshot.training.request import Request
+
+
+class Run:
+    """Begins a run or resumes one, and saves each snapshot when it is due.
+
+    The directory is not touched until every check has passed.
+    """
+
+    def __init__(
+        self,
+        store: RunDirectory,
+        request: Request,
+        model: keras.Model,
+        fit: FitCall,
+        restored: bool,
+    ) -> None:
+        earlier = store.read()
+        manifest = earlier and resuming.resumed_run(store, earlier, request, model, fit, restored)
+        self._whole_fit = resuming.as_first_called(fit, manifest) if manifest else fit
+        plan, schedules = make_plan(request, model.optimizer, self._whole_fit)
+        steps = plan.snapshot_steps
+        self._may_skip = optimizers.may_skip_steps(model.optimizer)
+        if manifest is None:
+            plan_checks.check_new_run(request, steps, fit)
+        if manifest is None or not self._may_skip:
+            plan_checks.check_control(request, steps, fit)
+        if manifest is None:
+            plan_checks.warn_of_mismatch(request, steps, fit)
+            manifest = Manifest(plan, objectives.to_json(objectives.of_model(model)))
+
+        self.num_snapshots = len(steps)
+        saved = {snapshot.cycle for snapshot in manifest.snapshots}
+        ahead = [(cycle, step) for cycle, step in enumerate(steps, 1) if step >= fit.first_step]
+        self.progress = Progress(fit, [pair for pair in ahead if pair[0] not in saved])
+        self._recorder = Recorder(store, manifest, request.save_weights_only, request.output_kinds)
+        self._last_saved_at = -1  # A count of executions.
+        self.epoch = fit.first_epoch  # The one under way.
+
+        with contextlib.ExitStack() as changes:
+            changes.callback(installed_rate.retrace, model)
+            self._recorder.prepare(model, changes)
+            store.write(manifest)
+            if earlier:
+                store.remove_unlisted(earlier, keep=manifest.snapshots)
+            for leaf, schedule in zip(optimizers.leaves(model.optimizer), schedules, strict=False):
+                rate = installed_rate.InstalledRate(leaf, schedule, fit.first_step)
+                changes.enter_context(rate.in_place())
+            installed_rate.retrace(model)
+            self._changes = changes.pop_all()
+        installed_rate.undo_at_next_fit(model, self._changes)
+
+    def save_due(self, model: keras.Model, next_batch: int | None = None) -> Snapshot | None:
+        """Read the optimizer's count, and save if a cycle has ended or is about to be overrun.
+
+        `next_batch` is the number, within its epoch, of a batch that is about to run.
+        """
+        self._recorder.describe(model)
+        batches = optimizers.batches_seen(model.optimizer)
+        cycle = self.progress.take_due(batches, about_to_run=next_batch is not None)
+        return None if cycle is None else self._save(model, cycle, between_epochs=next_batch == 0)
+
+    def save_at_completion(self, model: keras.Model) -> Snapshot | None:
+        """Save the snapshot that would be due if loss scaling had not skipped steps."""
+        progress, planned_end = self.progress, self._whole_fit.last_step
+        if not (self._may_skip and progress.pending) or self._last_saved_at == progress.executions:
+            return None
+        if model.stop_training and progress.executions != progress.fit.executions:
+            return None
+        cycle, step = progress.pending[0]
+        if planned_end is None:  # The data's length was unknown, but every batch has been counted.
+            planned_end = progress.fit.step_after(progress.executions)
+        if step > planned_end:
+            return None
+        progress.pending.popleft()
+        return self._save(model, cycle)
+
+    def complete_metrics(self, logs: dict[str, Any]) -> None:
+        """At an epoch's end, add its validation results to a snapshot of its last step."""
+        if self._last_saved_at == self.progress.executions:
+            self._recorder.complete_metrics(logs)
+
+    def finish(self, model: keras.Model) -> None:
+        """Give the model back as it was, and say if snapshots are unexpectedly missing."""
+        self._changes.close()
+        planned_end = self.progress.fit.last_step
+        missed = [cycle for cycle, step in self.progress.pending if step <= (planned_end or step)]
+        if missed and not model.stop_training:
+            cause = "loss scaling skipped steps" if self._may_skip else "the data ran out"
+            warnings.warn(
+                f"SnapshotCheckpoint did not reach snapshots {missed} of {self.num_snapshots}: "
+                f"{cause}, and this fit ended at step {self._step(model)}.",
+                stacklevel=2,
+            )
+
+    def _save(
+        self, model: keras.Model, cycle: int, between_epochs: bool = False
+    ) -> Snapshot | None:
+        # Between epochs the weights are still the last epoch's, but Keras has reset the metrics.
+        epoch = self.epoch if between_epochs else self.epoch + 1
+        logs = {} if between_epochs else model.get_metrics_result()
+        snapshot = self._recorder.save(model, cycle, self._step(model), epoch, logs)
+        if snapshot is not None:
+            self._last_saved_at = self.progress.executions
+        return snapshot
+
+    def _step(self, model: keras.Model) -> int:
+        return optimizers.batches_seen(model.optimizer) // self.progress.fit.batches_per_update

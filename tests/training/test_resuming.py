@@ -1,0 +1,139 @@
+"""A resume is told from a new run, and another run's snapshots are safe."""
+
+import keras
+import pytest
+
+import keras_snapshot as ks
+from tests.helpers import (
+    CrashError,
+    assert_snapshots,
+    checkpoint,
+    crash_after,
+    drive,
+    equation_2,
+    manifest,
+    odometer,
+    ones,
+    saved,
+)
+
+
+def contents(directory):
+    return {path.name: path.read_bytes() for path in directory.iterdir()}
+
+
+def script(run, *, rate=0.1, backup_first=True, save_freq="epoch", crash=None, **options):
+    backup = keras.callbacks.BackupAndRestore(run.with_name("backup"), save_freq)
+    callbacks = [backup, checkpoint(run, 4, **options)][:: 1 if backup_first else -1]
+    if crash is None:
+        return drive(odometer(rate), 5, 4, *callbacks)
+    with pytest.raises(CrashError):
+        drive(odometer(rate), 5, 4, *callbacks, crash_after(crash))
+
+
+@pytest.mark.parametrize("backup_first", [True, False])
+@pytest.mark.parametrize("rate", [0.1, ks.CosineCycles(0.1, 20, 4)], ids=["float", "schedule"])
+@pytest.mark.parametrize("overwrite", [True, False])
+def test_a_resumed_run_equals_an_unbroken_one(run, backup_first, rate, overwrite):
+    options = {"rate": rate, "backup_first": backup_first, "overwrite": overwrite}
+    script(run, crash=12, **options)
+    before = manifest(run)["snapshots"]
+    script(run, **options)
+    assert_snapshots(run, equation_2(0.1, 20, 4), [5, 10, 15, 20])
+    assert manifest(run)["snapshots"][:2] == before
+
+
+@pytest.mark.parametrize("crash", [7, 15, 20])
+def test_a_resume_from_a_backup_by_step(run, crash):
+    script(run, save_freq=1, crash=crash)
+    script(run, save_freq=1)
+    assert_snapshots(run, equation_2(0.1, 20, 4), [5, 10, 15, 20])
+
+
+def test_snapshots_beyond_the_backup_are_taken_again(run):
+    script(run, crash=15)  # After the third snapshot, and before its epoch's backup.
+    assert saved(run, "step") == [5, 10, 15]
+    script(run, crash=1)
+    assert saved(run, "step") == [5, 10]
+    assert set(contents(run)) == {"manifest.json", *saved(run, "file")}
+    script(run)
+    assert_snapshots(run, equation_2(0.1, 20, 4), [5, 10, 15, 20])
+
+
+def test_a_resume_before_any_snapshot_keeps_its_start(run, tmp_path):
+    def fine_tune(*more):
+        model = odometer()
+        drive(model, 3, 1)
+        model.set_weights([ones(1) * 0])
+        backup = keras.callbacks.BackupAndRestore(tmp_path / "backup")
+        drive(model, 2, 6, backup, checkpoint(run, 2), *more)
+
+    with pytest.raises(CrashError):
+        fine_tune(crash_after(5))
+    assert saved(run, "step") == []
+    fine_tune()
+    assert_snapshots(run, equation_2(0.1, 12, 2), [9, 15], first_step=3)
+
+
+def test_a_resume_from_a_model_saved_in_mid_run(run, tmp_path):
+    latest = keras.callbacks.ModelCheckpoint(tmp_path / "latest.keras")
+    with pytest.raises(CrashError):
+        drive(odometer(), 5, 4, latest, checkpoint(run, 3), crash_after(13))
+    model = keras.saving.load_model(tmp_path / "latest.keras")
+    drive(model, 5, 4, checkpoint(run, 3), initial_epoch=2)
+    assert_snapshots(run, equation_2(0.1, 20, 3), [7, 14, 20])
+
+
+def test_a_new_model_is_refused_and_nothing_changes(run):
+    script(run)
+    before = contents(run)
+    with pytest.raises(ValueError, match=r"another run.*overwrite=True"):
+        script(run)
+    assert contents(run) == before
+
+
+def test_a_finished_run_is_not_resumed(run):
+    model = odometer()
+    drive(model, 4, 2, checkpoint(run, 2))
+    with pytest.raises(ValueError, match="that run has finished"):
+        drive(model, 4, 2, checkpoint(run, 2))
+
+
+def test_a_changed_plan_is_refused(run):
+    script(run, crash=12)
+    backup = keras.callbacks.BackupAndRestore(run.with_name("backup"))
+    with pytest.raises(ValueError, match="its schedule or its steps differ"):
+        drive(odometer(), 5, 6, backup, checkpoint(run, 4))
+
+
+def test_another_architecture_is_refused(run):
+    script(run, crash=12)
+    other = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    other.compile(keras.optimizers.SGD(0.1), odometer().loss)
+    drive(other, 5, 2)
+    with pytest.raises(ValueError, match=r"use_bias of .* is True, not False"):
+        drive(other, 5, 4, checkpoint(run, 4), initial_epoch=2)
+
+
+def test_overwriting_removes_only_the_runs_own_files(run):
+    script(run)
+    mine = {"notes.txt": b"a", "snapshot-01.keras": b"b", "snapshot-01-abc.keras": b"c"}
+    for name, content in mine.items():
+        (run / name).write_bytes(content)
+    drive(odometer(), 4, 1, checkpoint(run, 2, overwrite=True))
+    assert set(contents(run)) == {"manifest.json", *saved(run, "file"), *mine}
+    assert_snapshots(run, equation_2(0.1, 4, 2), [2, 4])
+
+
+def test_a_refused_fit_overwrites_nothing(run):
+    script(run)
+    before = contents(run)
+    with pytest.raises(ValueError, match="cannot hold 6 cycles"):
+        drive(odometer(), 5, 2, checkpoint(run, 6, overwrite=True))
+    assert contents(run) == before
+
+
+def test_a_run_with_no_snapshot_gives_way(run):
+    script(run, crash=2)
+    drive(odometer(), 4, 1, checkpoint(run, 2))
+    assert_snapshots(run, equation_2(0.1, 4, 2), [2, 4])
