@@ -1,6 +1,7 @@
 """A description of a model that tells whether another model can take its weights."""
 
 import hashlib
+import inspect
 import json
 import warnings
 from typing import Any
@@ -10,7 +11,9 @@ import keras
 from keras_snapshot.ground import internals
 
 # These may differ between two builds of one architecture, or between training and serving.
-_IGNORED = {"name", "trainable", "dtype", "seed", "vocabulary", "vocabulary_size", "idf_weights"}
+_IGNORED = {"name", "trainable", "dtype", "seed", "build_input_shape", "idf_weights"}
+# These are described apart, in a form that does not depend on names or on how they were given.
+_IGNORED |= {"input_layers", "output_layers", "vocabulary", "vocabulary_size"}
 _LONGEST_LIST = 16
 
 
@@ -39,11 +42,22 @@ def difference(expected: list[dict[str, Any]], model: keras.Model) -> str | None
     return None
 
 
+def is_described_by_defaults(layer: keras.Layer) -> bool:
+    """Whether Keras would rebuild `layer` from its constructor's defaults, right or wrong.
+
+    It does so for a subclassed model that has no `get_config` of its own.
+    """
+    return isinstance(layer, keras.Model) and type(layer).get_config is keras.Model.get_config
+
+
 def _describe_layer(layer: keras.Layer) -> dict[str, Any]:
     try:
         config = layer.get_config()
     except Exception:  # A model that is saved as weights alone need have no config.
         config = {}
+    if is_described_by_defaults(layer):
+        names = inspect.signature(type(layer).__init__).parameters
+        config = {name: vars(layer)[name] for name in names if name in vars(layer)}
     description = {"class": type(layer).__name__}
     for key, value in config.items():
         if key not in _IGNORED and _is_plain(value):

@@ -1,6 +1,7 @@
 """A second model of the same architecture and vocabularies, to load other weights into."""
 
 import tempfile
+import types
 from typing import Any
 
 import keras
@@ -8,15 +9,16 @@ import keras
 from keras_snapshot.ground import internals
 from keras_snapshot.ground.signature import is_graph, placeholders
 
+Copies = dict[int, Any]  # By the `id` of the original.
+
 
 def copy_architecture(model: keras.Model) -> keras.Model:
     """Return an uncompiled copy of `model`, with its vocabularies but not its weights."""
-    layers = internals.all_layers(model)
-    known = {type(layer).__name__: type(layer) for layer in layers}
-    for layer in layers:
+    known: dict[str, Any] = {}
+    for layer in internals.all_layers(model):
         known.update(_own_objects(layer))
     with internals.uncompiled(model), keras.saving.custom_object_scope(known):
-        return _copy_layer(model, {})
+        return _copy(model, {})
 
 
 def build(model: keras.Model, inputs: Any) -> None:
@@ -25,55 +27,86 @@ def build(model: keras.Model, inputs: Any) -> None:
         model(placeholders(inputs))
 
 
-def serialize_together(models: list[keras.Model]) -> list[Any]:
-    """The configs of `models`, uncompiled, in which a layer that they share stays one layer."""
-    with internals.uncompiled(*models):
-        # Keras marks a shared layer only from its second sighting on, so each needs a first.
-        keras.saving.serialize_keras_object(models)
-        configs: list[Any] = keras.saving.serialize_keras_object(models)
-    return configs
-
-
-def deserialize_together(configs: list[Any], inputs: Any) -> list[keras.Model]:
-    """Undo `serialize_together`, building subclassed models for `inputs`."""
-    models: list[keras.Model] = keras.saving.deserialize_keras_object(configs)
-    for model in models:
-        build(model, inputs)
-    return models
-
-
-def _copy_layer(layer: keras.Layer, copies: dict[int, keras.Layer]) -> keras.Layer:
-    if id(layer) in copies:
-        return copies[id(layer)]
-    if isinstance(layer, keras.Sequential) or (isinstance(layer, keras.Model) and is_graph(layer)):
-        copy = keras.models.clone_model(layer, clone_function=lambda one: _copy_layer(one, copies))
-    elif isinstance(layer, keras.layers.Lambda):
-        copy = layer  # It has no state, and its config would lose the function's globals.
+def _copy(value: Any, copies: Copies) -> Any:
+    """A copy of anything that holds state, and `value` itself for anything else."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, keras.Sequential | keras.Function):
+        copy = keras.models.clone_model(value, clone_function=lambda inner: _copy(inner, copies))
+    elif isinstance(value, keras.layers.Lambda):
+        copy = value  # It has no state, and its config would lose the function's globals.
+    elif isinstance(value, keras.Model):
+        copy = _copy_attributes(value, copies)
+    elif isinstance(value, keras.Layer):
+        copy = _copy_layer(value, copies)
+    elif isinstance(value, keras.Metric | keras.random.SeedGenerator):
+        copy = value.from_config(value.get_config())
+    elif isinstance(value, types.MethodType):
+        copy = types.MethodType(value.__func__, _copy(value.__self__, copies))
+    elif isinstance(value, list | tuple | dict):
+        return keras.tree.map_structure(lambda entry: _copy(entry, copies), value)
     else:
-        copy = type(layer).from_config(layer.get_config())
-        _copy_vocabularies(layer, copy)
-    copies[id(layer)] = copy
+        return value
+    copies[id(value)] = copy
+    return copy
+
+
+def _copy_layer(layer: keras.Layer, copies: Copies) -> keras.Layer:
+    try:
+        copy = layer.from_config(layer.get_config())
+    except (NotImplementedError, TypeError):
+        return _copy_attributes(layer, copies)
+    _copy_vocabularies(layer, copy)
+    if layer.built and not copy.built and (config := layer.get_build_config()):
+        copy.build_from_config(config)
+    return copy
+
+
+def _copy_attributes(layer: keras.Layer, copies: Copies) -> keras.Layer:
+    """Copy what the user's code has put on a layer, without calling its constructor.
+
+    A subclassed model needs this: unless it has its own `get_config`, Keras describes it by its
+    constructor's defaults, whatever arguments it was given.
+    """
+    copy = copies[id(layer)] = type(layer).__new__(type(layer))
+    base = keras.Model if isinstance(layer, keras.Model) else keras.Layer
+    base.__init__(copy, name=layer.name, dtype=layer.dtype_policy, autocast=layer.autocast)
+    for weight in internals.own_weights(layer):
+        copies[id(weight)] = copy.add_weight(
+            shape=weight.shape,
+            initializer="zeros",
+            dtype=weight.dtype,
+            trainable=weight.trainable,
+            regularizer=weight.regularizer,
+            name=weight.name,
+        )
+    for name, value in internals.attributes_beyond(layer, copy).items():
+        cells = getattr(value, "__closure__", None) or ()
+        if any(isinstance(cell.cell_contents, keras.Layer | keras.Variable) for cell in cells):
+            raise ValueError(f"'{name}' of '{layer.name}' is a function that holds on to a layer.")
+        setattr(copy, name, _copy(value, copies))
+    copy.supports_masking, copy.built = layer.supports_masking, layer.built
     return copy
 
 
 def _copy_vocabularies(source: keras.Layer, target: keras.Layer) -> None:
     def lookups(layer: keras.Layer) -> list[keras.Layer]:
-        return [inner for inner in internals.all_layers(layer) if hasattr(inner, "get_vocabulary")]
+        kinds = keras.layers.StringLookup | keras.layers.IntegerLookup
+        return [inner for inner in internals.all_layers(layer) if isinstance(inner, kinds)]
 
     for original, copy in zip(lookups(source), lookups(target), strict=True):
-        if getattr(original, "output_mode", None) == "tf_idf":
-            weights: dict[str, Any] = {}
-            original.save_own_variables(weights)
-            copy.load_own_variables(weights)
+        idf_weights: dict[str, Any] = {}
+        original.save_own_variables(idf_weights)
+        copy.load_own_variables(idf_weights)
         with tempfile.TemporaryDirectory() as folder:
             original.save_assets(folder)
             copy.load_assets(folder)
 
 
 def _own_objects(layer: keras.Layer) -> dict[str, Any]:
-    """The user's activations, initializers and the like that a layer's config names."""
+    """The user's classes, activations, initializers and the like that a layer's config names."""
     objects = {}
-    for value in vars(layer).values():
+    for value in [layer, *vars(layer).values()]:
         named = type(value) if hasattr(value, "get_config") else value
         module = getattr(named, "__module__", None) or "keras"
         if callable(named) and hasattr(named, "__name__") and module.split(".")[0] != "keras":

@@ -20,6 +20,22 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     ]
 
 
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """The weights of `layer` that belong to no layer inside it, in the order that Keras saves."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def attributes_beyond(layer: keras.Layer, blank: keras.Layer) -> dict[str, Any]:
+    """The attributes that `layer` has and a `blank` layer lacks, less the backends' own."""
+    attributes = {**vars(layer), **vars(layer).get("_modules", {})}  # PyTorch keeps layers apart.
+    bookkeeping = ("_self_", "_torch_params", "_jax_state", "_compile", "make_train_function")
+    return {
+        name: value
+        for name, value in attributes.items()
+        if name not in vars(blank) and not name.startswith(bookkeeping)
+    }
+
+
 def producer(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor], int]:
     """The operation that made a symbolic tensor, its inputs, and which of its outputs this is."""
     operation, node, index = tensor._keras_history
@@ -50,6 +66,11 @@ def hidden_logits(probabilities: Any) -> Any:
 
 def set_hidden_logits(probabilities: Any, logits: Any) -> None:
     probabilities._keras_logits = logits
+
+
+def loss_arguments(loss: keras.Loss) -> dict[str, Any]:
+    """The options of a built-in loss, which `get_config` may be overridden to hide or refuse."""
+    return dict(getattr(loss, "_fn_kwargs", {}))
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:

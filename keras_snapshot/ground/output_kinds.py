@@ -88,7 +88,8 @@ def _kind_of_loss(loss: Any) -> tuple[str, int]:
     if isinstance(loss, functools.partial):
         settings, labels = loss.keywords, [getattr(loss.func, "__name__", "")]
     elif isinstance(loss, keras.Loss):
-        settings, labels = vars(loss), [parent.__name__ for parent in type(loss).__mro__]
+        settings = {**internals.loss_arguments(loss), **vars(loss)}
+        labels = [parent.__name__ for parent in type(loss).__mro__]
     else:
         settings, labels = {}, [getattr(loss, "__name__", str(loss))]
     label = " ".join(labels).lower()

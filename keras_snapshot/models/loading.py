@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import keras
 
-from keras_snapshot.ground import architecture, arguments, copying
+from keras_snapshot.ground import architecture, arguments, copying, internals
 from keras_snapshot.ground.signature import Signature
 from keras_snapshot.store.manifest import Manifest, Snapshot
 from keras_snapshot.store.run_directory import RunDirectory
@@ -56,7 +56,7 @@ def load_members(
     for snapshot in snapshots:
         with store.local_file(snapshot) as path:
             if model is None:
-                members.append(_open(path, store.shown(snapshot.file), safe_mode))
+                members.append(_open(path, store.shown(snapshot.file), manifest, safe_mode))
                 continue
             member = _new_member(model, manifest)
             if members:
@@ -66,15 +66,22 @@ def load_members(
     return members
 
 
-def _open(path: str, shown: str, safe_mode: bool) -> keras.Model:
+def _open(path: str, shown: str, manifest: Manifest, safe_mode: bool) -> keras.Model:
     try:
-        return keras.saving.load_model(path, compile=False, safe_mode=safe_mode)
+        member = keras.saving.load_model(path, compile=False, safe_mode=safe_mode)
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"Keras cannot rebuild the model in {shown}. Pass `model=` with a model of the same "
             "architecture; or `custom_objects=` for custom layers; or safe_mode=False for Lambda "
             f"layers in a run that you trust. Keras said: {error}"
         ) from error
+    doubtful = any(map(architecture.is_described_by_defaults, internals.all_layers(member)))
+    if doubtful and (found := architecture.difference(manifest.architecture or [], member)):
+        raise ValueError(
+            f"Keras rebuilt the model in {shown} wrongly, because its class has no `get_config`: "
+            f"{found}. Pass `model=`, built as it was for training."
+        )
+    return member
 
 
 def _check_apart(member: keras.Model, other: keras.Model) -> None:

@@ -9,7 +9,7 @@ from keras_snapshot.ground import arguments, internals, signature
 
 
 def checked_members(members: Any) -> list[keras.Model]:
-    """Return `members` as a list of built models that take and give the same things."""
+    """Return `members` as a list of models that take and give the same things."""
     if isinstance(members, keras.Model) or not arguments.is_sequence(members):
         raise ValueError(
             f"`members` must be a list of Keras models. Received: {members!r}. For a run "
@@ -19,8 +19,6 @@ def checked_members(members: Any) -> list[keras.Model]:
     for index, model in enumerate(models):
         if not isinstance(model, keras.Model):
             raise ValueError(f"Member {index} must be a Keras model. Received: {model!r}.")
-        if not model.built:
-            raise ValueError(f"Member {index} has no weights yet. Train it, or call it, first.")
     shapes = {
         index: _shapes(model) for index, model in enumerate(models) if signature.is_graph(model)
     }
@@ -69,7 +67,7 @@ class MemberPredictor:
 
 class _SideBySide(keras.Model):
     def __init__(self, members: list[keras.Model]) -> None:
-        super().__init__(autocast=False)
+        super().__init__(name="members", autocast=False)
         internals.pass_inputs_through(self)
         self.members = members
         self.built = True

@@ -11,14 +11,20 @@ import keras
 from keras_snapshot.ground import copying, internals, objectives, signature
 from keras_snapshot.ground.output_kinds import check_kinds, with_kinds_of_loss, with_stated_kinds
 from keras_snapshot.ground.signature import Signature
-from keras_snapshot.models import export, loading
+from keras_snapshot.models import export, loading, member_configs
 from keras_snapshot.models.combining import Combine
 from keras_snapshot.models.members import MemberPredictor, checked_members, checked_shares
 from keras_snapshot.store.run_directory import RunDirectory
 
 
 def _as_newest_member(name: str) -> property:
-    return property(lambda self: getattr(self.members[-1], name), doc=f"The members' `{name}`.")
+    def get(self: "SnapshotEnsemble") -> Any:
+        try:
+            return getattr(self.members[-1], name)
+        except AttributeError:  # Inside a larger model, Keras needs those of the ensemble's call.
+            return getattr(super(SnapshotEnsemble, self), name)
+
+    return property(get, doc=f"The members' `{name}`.")
 
 
 @keras.saving.register_keras_serializable("keras_snapshot")
@@ -72,7 +78,7 @@ class SnapshotEnsemble(keras.Model):
         self._combine = Combine(name="combine")
         self._notes = _Notes(check_kinds(output_kinds))
         self.supports_masking = True
-        self.built = True
+        self.built = all(model.built for model in models)
         newest = models[-1]
         if found := objectives.of_model(newest):
             self.compile(optimizer=None, **objectives.with_fresh_metrics(found))
@@ -181,6 +187,7 @@ class SnapshotEnsemble(keras.Model):
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """As for any model. The members' optimizers are left out."""
+        self.get_config()  # Keras empties the file first, so let what can fail do so now.
         with internals.uncompiled(*self.members):
             return super().save(filepath, *args, **kwargs)
 
@@ -207,7 +214,7 @@ class SnapshotEnsemble(keras.Model):
         known = self._notes.signature
         return {
             "name": self.name,
-            "members": copying.serialize_together(list(self.members)),
+            "members": member_configs.to_config(list(self.members), known and known.inputs),
             "member_weights": list(self.member_weights),
             "output_kinds": self._notes.output_kinds,
             "signature": known and known.to_json(),
@@ -218,10 +225,19 @@ class SnapshotEnsemble(keras.Model):
     def from_config(cls, config: dict[str, Any]) -> Self:
         config = dict(config)
         known, run = config.pop("signature"), config.pop("run")
-        inputs = known and Signature.from_json(known).inputs
-        ensemble = cls(copying.deserialize_together(config.pop("members"), inputs), **config)
+        ensemble = cls(member_configs.from_config(config.pop("members")), **config)
+        ensemble.built = False  # So that Keras calls `build_from_config`, once it has built layers.
         ensemble._restore(known, run)
         return ensemble
+
+    def get_build_config(self) -> dict[str, Any]:
+        return {"inputs": "in the signature"}
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        known = self._notes.signature
+        for member in self.members:
+            copying.build(member, known and known.inputs)
+        self.built = True
 
     def get_compile_config(self) -> dict[str, Any]:
         return objectives.to_json(objectives.of_model(self))

@@ -40,8 +40,13 @@ class InstalledRate:
         internals.set_rate_source(self._optimizer, self._variable)  # The run was interrupted.
         self._variable.assign(rate)
 
+    def install(self, changes: contextlib.ExitStack) -> None:
+        """Take the variable's place until `changes` is closed."""
+        self.changes = changes
+        changes.enter_context(self._in_place())
+
     @contextlib.contextmanager
-    def in_place(self) -> Iterator[None]:
+    def _in_place(self) -> Iterator[None]:
         optimizer = self._optimizer
         get_config = optimizer.get_config
 
@@ -62,6 +67,12 @@ class InstalledRate:
             internals.set_rate_source(optimizer, self._variable)
             if source is not self and source is not self._variable:
                 optimizer.learning_rate = source  # A schedule that was set after an interruption.
+
+
+def release(optimizer: keras.Optimizer) -> None:
+    """Undo an interrupted run of another model that had this optimizer."""
+    if isinstance(source := internals.rate_source(optimizer), InstalledRate):
+        source.changes.close()
 
 
 def retrace(model: keras.Model) -> None:

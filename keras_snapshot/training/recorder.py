@@ -111,5 +111,9 @@ def _is_finite(weight: keras.Variable) -> bool:
 
 def _scalars(logs: dict[str, Any]) -> dict[str, float | None]:
     """The logs that are single numbers. JSON has no NaN, so that becomes `None`."""
-    numbers = {name: float(value) for name, value in logs.items() if isinstance(value, float | int)}
+    numbers = {
+        name: float(value)
+        for name, value in logs.items()
+        if isinstance(value, float | int) or getattr(value, "shape", None) == ()
+    }
     return {name: value if math.isfinite(value) else None for name, value in numbers.items()}

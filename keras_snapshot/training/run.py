@@ -31,6 +31,8 @@ class Run:
         fit: FitCall,
         restored: bool,
     ) -> None:
+        for leaf in optimizers.leaves(model.optimizer):
+            installed_rate.release(leaf)
         earlier = store.read()
         manifest = earlier and resuming.resumed_run(store, earlier, request, model, fit, restored)
         self._whole_fit = resuming.as_first_called(fit, manifest) if manifest else fit
@@ -53,18 +55,17 @@ class Run:
         self._last_saved_at = -1  # A count of executions.
         self.epoch = fit.first_epoch  # The one under way.
 
-        with contextlib.ExitStack() as changes:
-            changes.callback(installed_rate.retrace, model)
-            self._recorder.prepare(model, changes)
-            store.write(manifest)
-            if earlier:
-                store.remove_unlisted(earlier, keep=manifest.snapshots)
-            for leaf, schedule in zip(optimizers.leaves(model.optimizer), schedules, strict=False):
-                rate = installed_rate.InstalledRate(leaf, schedule, fit.first_step)
-                changes.enter_context(rate.in_place())
-            installed_rate.retrace(model)
-            self._changes = changes.pop_all()
+        # Should anything below fail, the next fit undoes these, as it does after an interruption.
+        self._changes = contextlib.ExitStack()
+        self._changes.callback(installed_rate.retrace, model)
         installed_rate.undo_at_next_fit(model, self._changes)
+        self._recorder.prepare(model, self._changes)
+        store.write(manifest)
+        if earlier:
+            store.remove_unlisted(earlier, keep=manifest.snapshots)
+        for leaf, schedule in zip(optimizers.leaves(model.optimizer), schedules, strict=False):
+            installed_rate.InstalledRate(leaf, schedule, fit.first_step).install(self._changes)
+        installed_rate.retrace(model)
 
     def save_due(self, model: keras.Model, next_batch: int | None = None) -> Snapshot | None:
         """Read the optimizer's count, and save if a cycle has ended or is about to be overrun.

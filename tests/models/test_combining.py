@@ -145,4 +145,4 @@ def test_half_precision_members_are_summed_in_full_precision():
     keras.config.set_dtype_policy("mixed_bfloat16")
     found = ks.SnapshotEnsemble([constant([1.0])] * 300)(X[:1])
     assert keras.backend.standardize_dtype(found.dtype) == "bfloat16"
-    assert float(found[0, 0]) == 1
+    assert keras.ops.convert_to_numpy(found)[0, 0] == 1

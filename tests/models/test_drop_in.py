@@ -119,6 +119,37 @@ def test_members_that_share_layers_save_and_reload(tmp_path, strings):
     assert reloaded.count_params() == ensemble.count_params()
 
 
+@keras.saving.register_keras_serializable("tests")
+class OnTrunk(keras.Model):
+    def __init__(self, trunk, **kwargs):
+        super().__init__(**kwargs)
+        self.trunk, self.head = trunk, keras.layers.Dense(2)
+
+    def call(self, inputs):
+        return self.head(self.trunk(inputs))
+
+    def get_config(self):
+        return {"trunk": self.trunk}
+
+    @classmethod
+    def from_config(cls, config):
+        return cls(keras.saving.deserialize_keras_object(config["trunk"]))
+
+
+@pytest.mark.parametrize(
+    "on", [OnTrunk, lambda trunk: sequential((4,), trunk, keras.layers.Dense(2)), lambda same: same]
+)
+def test_members_that_share_a_model_save_and_reload_twice(tmp_path, on):
+    trunk = classifier()
+    ensemble = reloaded = ks.SnapshotEnsemble([on(trunk) for _ in range(3)])
+    expected = ensemble.predict(X, verbose=0)
+    for _ in range(2):
+        reloaded.save(tmp_path / "ensemble.keras")
+        reloaded = keras.saving.load_model(tmp_path / "ensemble.keras")
+        assert_close(reloaded.predict(X, verbose=0), expected)
+        assert reloaded.count_params() == ensemble.count_params()
+
+
 def test_member_weights_are_scaled_and_saved(tmp_path):
     members = [classifier() for _ in range(3)]
     members[1].set_weights([weight * np.nan for weight in members[1].get_weights()])
@@ -136,7 +167,6 @@ def test_member_weights_are_scaled_and_saved(tmp_path):
         (classifier, {}, "must be a list of Keras models"),
         (lambda: "run", {}, "from_directory"),
         (lambda: ["a.keras"], {}, "Member 0 must be a Keras model"),
-        (lambda: [CASES["subclassed"].build()], {}, "Member 0 has no weights yet"),
         (lambda: [classifier(units=1), classifier()], {}, "same inputs and outputs"),
         (lambda: [classifier()], {"member_weights": [1, 1]}, "each of the 1 members"),
         (lambda: [classifier()], {"member_weights": [0]}, "not all of them zero"),

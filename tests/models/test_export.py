@@ -32,6 +32,11 @@ NAMES = {
 }
 
 
+def as_list(values):
+    array = np.array(values)
+    return (array.astype(str) if array.dtype == object else array).tolist()
+
+
 @exports
 def test_a_process_with_tensorflow_alone_serves_the_same_numbers(tmp_path):
     expected = {}
@@ -47,7 +52,7 @@ def test_a_process_with_tensorflow_alone_serves_the_same_numbers(tmp_path):
         keras.saving.load_model(folder / "ensemble.keras").export(folder / "model", verbose=False)
 
         inputs = dict(zip(input_names, keras.tree.flatten(case.x), strict=True))
-        requests = [{key: x[:size].tolist() for key, x in inputs.items()} for size in (1, 13)]
+        requests = [{key: as_list(x[:size]) for key, x in inputs.items()} for size in (1, 13)]
         (folder / "requests.json").write_text(json.dumps(requests))
         means = [stacked.mean(axis=0) for stacked in keras.tree.flatten(members)]
         outputs = dict(zip(output_names or [model.layers[-1].name], means, strict=True))
@@ -67,7 +72,8 @@ def test_serve_mirrors_a_call_of_members_in_memory(tmp_path, build):
     members = [build(), build()]
     expected = np.mean([member.predict(X, verbose=0) for member in members], axis=0)
     ks.SnapshotEnsemble(members).export(tmp_path / "model", verbose=False)
-    assert_close(tf.saved_model.load(str(tmp_path / "model")).serve(X[:5]).numpy(), expected[:5])
+    served = tf.saved_model.load(str(tmp_path / "model"))
+    assert_close(served.serve(X[:5]).numpy(), expected[:5])
 
 
 @pytest.mark.skipif(keras.backend.backend() != "jax" or HAS_TENSORFLOW, reason="for JAX alone")

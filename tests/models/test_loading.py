@@ -18,7 +18,17 @@ from tests.helpers import (
     predictions,
     train,
 )
-from tests.models.zoo import SPARSE, TEXTS, Subclassed, X, Y, adapted, sequential, text_model
+from tests.models.zoo import (
+    SPARSE,
+    TEXTS,
+    Subclassed,
+    X,
+    Y,
+    adapted,
+    sequential,
+    strings,
+    text_model,
+)
 
 load = ks.SnapshotEnsemble.from_directory
 FACTOR = 2
@@ -37,14 +47,39 @@ class NoConfig(keras.Model):
         return self.head(inputs)
 
 
+class NoConfigLayer(layers.Layer):
+    def __init__(self, inner):
+        super().__init__()
+        self.parts = {"inner": [inner]}
+
+    def build(self, input_shape):
+        self.parts["inner"][0].build(input_shape)
+        self.shift = self.add_weight(shape=(4,))
+
+    def call(self, inputs):
+        return self.parts["inner"][0](inputs) + self.shift
+
+
+@keras.saving.register_keras_serializable("tests")
+class HasDefaults(keras.Model):
+    def __init__(self, activation="relu", temperature=1.0, **kwargs):
+        super().__init__(**kwargs)
+        self.temperature = temperature
+        self.head = layers.Dense(3, activation)
+
+    def call(self, inputs):
+        return keras.ops.softmax(self.head(inputs) / self.temperature)
+
+
 class ReadsText(keras.Model):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
-        self.vectorizer = layers.TextVectorization(output_mode="count")
+        self.vectorizer = layers.TextVectorization()
+        self.embedding = layers.Embedding(10, 2)
         self.head = layers.Dense(3, "softmax")
 
     def call(self, inputs):
-        return self.head(self.vectorizer(inputs))
+        return self.head(keras.ops.mean(self.embedding(self.vectorizer(inputs)), axis=1))
 
 
 def my_loss(y, probabilities):
@@ -110,19 +145,43 @@ def test_weights_alone_load_into_a_model_that_stays_unchanged(run, build):
     assert_close(model.get_weights(), before)
 
 
-def test_a_model_with_no_config_needs_weights_alone_and_a_function(run):
+def test_a_model_with_no_config_needs_weights_alone(run):
     def build():
-        return NoConfig(layers.Dense(3, "softmax"))
+        return NoConfig(
+            keras.Sequential([NoConfigLayer(layers.Dense(4)), layers.Dense(3, "softmax")])
+        )
 
     with pytest.raises(ValueError, match="save_weights_only=True"):
         train(build(), run, X, Y)
-    expected = expected_mean(build(), run, save_weights_only=True)
-    with pytest.raises(ValueError, match="Pass a function that builds the model"):
-        load(run, model=build())
-    assert_close(load(run, model=build)(X), expected)
-    head = layers.Dense(3, "softmax")
+    trained = build()
+    expected = expected_mean(trained, run, save_weights_only=True)
+    before = trained.get_weights()
+    for model in trained, build(), build:
+        assert_close(load(run, model=model)(X), expected)
+    assert_close(trained.get_weights(), before)
+    head = build().head
     with pytest.raises(ValueError, match="would overwrite the last"):
         load(run, model=lambda: NoConfig(head))
+
+
+def test_a_model_that_cannot_be_copied_asks_for_a_function(run):
+    model = NoConfig(layers.Dense(3, "softmax"))
+    train(model, run, X, Y, save_weights_only=True)
+    model.shortcut = lambda x: model.head(x)
+    with pytest.raises(ValueError, match="Pass a function that builds the model"):
+        load(run, model=model)
+
+
+@pytest.mark.parametrize("arguments", [{"activation": "tanh"}, {"temperature": 3.0}])
+def test_a_model_that_keras_rebuilds_from_its_defaults_is_caught(run, tmp_path, arguments):
+    expected = expected_mean(HasDefaults(**arguments), run)
+    with pytest.raises(ValueError, match=r"rebuilt the model .* wrongly.*Pass `model=`"):
+        load(run)
+    ensemble = load(run, model=HasDefaults(**arguments))
+    assert_close(ensemble(X), expected)
+    with pytest.raises(ValueError, match="Give that class a `get_config`"):
+        ensemble.save(tmp_path / "ensemble.keras")
+    assert not (tmp_path / "ensemble.keras").exists()
 
 
 def skip_connection(join):
@@ -155,7 +214,7 @@ def test_another_architecture_is_refused(run, build, other, message):
 def test_another_vocabulary_is_refused(run):
     expected = expected_mean(text_model(output_mode="count"), run, TEXTS, save_weights_only=True)
     assert_close(load(run, model=text_model(output_mode="count"))(TEXTS), expected)
-    other = np.array([text.replace("fox", "owl") for text in TEXTS], dtype=object)
+    other = strings(["red owl", "blue whale dives", "red whale"])
     with pytest.raises(ValueError, match="differs in its vocabulary"):
         load(run, model=text_model(other, output_mode="count"))
 

@@ -13,8 +13,17 @@ from tests.helpers import blobs, classifier
 
 SPARSE = "sparse_categorical_crossentropy"
 X, Y = blobs()
+PIXELS = blobs(24 * 25)[0].reshape(24, 5, 5, 4)
 TOKENS = np.random.default_rng(0).integers(0, 5, (24, 6)).astype("int32")
-TEXTS = np.array(["red fox", "blue whale dives", "red whale"] * 8, dtype=object)
+
+
+def strings(values):
+    """A tensor of strings, which only TensorFlow has."""
+    on_tensorflow = keras.backend.backend() == "tensorflow"
+    return keras.ops.convert_to_tensor(values) if on_tensorflow else np.array(values)
+
+
+TEXTS = strings(["red fox", "blue whale dives", "red whale"] * 8)
 
 
 @dataclasses.dataclass
@@ -43,6 +52,9 @@ class Subclassed(keras.Model):
         self.hidden = layers.Dense(8, "relu")
         self.dropout = layers.Dropout(0.5)
         self.head = layers.Dense(3, activation)
+
+    def get_config(self):
+        return {**super().get_config(), "activation": self.head.activation.__name__}
 
     def build(self, input_shape):
         self.hidden.build(input_shape)
@@ -116,9 +128,9 @@ CASES = {
         {"which": SPARSE, "how_much": "mse"},
     ),
     "pixels": Case(
-        lambda: sequential((None, None, 1), layers.Conv2D(3, 1), layers.Softmax()),
-        X.reshape(24, 2, 2, 1),
-        (X > 0).astype("int32").reshape(24, 2, 2),
+        lambda: sequential((None, None, 4), layers.Conv2D(3, 3, padding="same"), layers.Softmax()),
+        PIXELS,
+        PIXELS[..., :3].argmax(axis=-1),
     ),
     "masked tokens": Case(
         lambda: sequential(

@@ -14,7 +14,9 @@ def test_stops_are_where_keras_calls_back(data, steps, group):
     model = odometer(steps_per_execution=group)
     counts = []
     watch = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: counts.append(int(watch.model.optimizer.iterations.numpy()))
+        on_train_batch_end=lambda batch, logs: counts.append(
+            int(watch.model.optimizer.iterations.numpy())
+        )
     )
     drive(model, data, 4, watch, steps_per_epoch=steps)
 

@@ -2,7 +2,6 @@
 
 import copy
 import csv
-import itertools
 
 import keras
 import numpy as np
@@ -182,9 +181,9 @@ def test_what_cannot_work_fails_before_the_first_step(run, build, options, messa
 
 
 def test_data_of_unknown_length_is_refused(run):
-    batches = itertools.islice(iter(lambda: (ones(1), ones(1)), None), 10)
+    batches = ((ones(1), ones(1)) for _ in range(10))
     with pytest.raises(ValueError, match=r"length is unknown.*steps_per_epoch"):
-        odometer().fit((b for b in batches), shuffle=False, callbacks=[checkpoint(run)])
+        odometer().fit(batches, shuffle=False, callbacks=[checkpoint(run)])
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_under_accumulation_the_users_schedule_counts_batches(run):
         (5, None, [10, 20, 30]),
         (4, None, [10, 20, 30]),
         (16, None, [10, 20, 30]),
-        (4, 3, [3, 6, 10]),
+        (4, 5, [2, 4, 6]),
     ],
 )
 def test_cycles_that_fit_steps_per_execution(run, group, accumulation, steps):
@@ -180,7 +180,12 @@ def test_epochs_that_the_end_of_the_data_cuts_short(run):
 
 def test_unknown_length_is_fine_under_the_users_schedule(run):
     model = odometer(ks.CosineCycles(0.1, 6, 2))
-    model.fit(itertools.islice(endless(), 6), shuffle=False, verbose=0, callbacks=[checkpoint(run)])
+    model.fit(
+        (b for b, _ in zip(endless(), range(6), strict=False)),
+        shuffle=False,
+        verbose=0,
+        callbacks=[checkpoint(run)],
+    )
     assert_snapshots(run, equation_2(0.1, 6, 2), [3, 6])
 
 

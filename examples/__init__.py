@@ -1,0 +1,1 @@
+"""Programs that use keras_snapshot through its public API alone."""
