@@ -79,7 +79,7 @@ def main():
     size = [min(side or options.size, options.size) for side in sides]
 
     def batches(split, shuffle):
-        data = builder.as_dataset(split=split, shuffle_files=shuffle)
+        data = builder.as_dataset(split=split)
         data = data.map(lambda one: (tf.image.resize(one[image], size), one[label]))
         data = data.shuffle(10_000) if shuffle else data
         return data.batch(options.batch_size).prefetch(tf.data.AUTOTUNE)

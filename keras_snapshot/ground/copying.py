@@ -68,7 +68,8 @@ def _copy_attributes(layer: keras.Layer, copies: Copies) -> keras.Layer:
     A subclassed model needs this: unless it has its own `get_config`, Keras describes it by its
     constructor's defaults, whatever arguments it was given.
     """
-    copy = copies[id(layer)] = type(layer).__new__(type(layer))
+    kind: Any = type(layer)
+    copy = copies[id(layer)] = kind.__new__(kind)
     base = keras.Model if isinstance(layer, keras.Model) else keras.Layer
     base.__init__(copy, name=layer.name, dtype=layer.dtype_policy, autocast=layer.autocast)
     for weight in internals.own_weights(layer):

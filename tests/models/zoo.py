@@ -130,7 +130,8 @@ CASES = {
     "pixels": Case(
         lambda: sequential((None, None, 4), layers.Conv2D(3, 3, padding="same"), layers.Softmax()),
         PIXELS,
-        PIXELS[..., :3].argmax(axis=-1),
+        np.eye(3, dtype="float32")[PIXELS[..., :3].argmax(axis=-1)],
+        "categorical_crossentropy",
     ),
     "masked tokens": Case(
         lambda: sequential(
