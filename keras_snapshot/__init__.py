@@ -1,10 +1,19 @@
 """Snapshot ensembles for Keras 3: train once, get several models, serve them as one."""
 
+from keras_snapshot.models.image_view import ImageView
 from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
 from keras_snapshot.training.cosine_cycles import CosineCycles
 from keras_snapshot.training.cyclic_schedule import CyclicSchedule
 from keras_snapshot.training.snapshot_checkpoint import SnapshotCheckpoint
+from keras_snapshot.training.triangular_cycles import TriangularCycles
 
 __version__ = "0.1.0.dev0"
 
-__all__ = ["CosineCycles", "CyclicSchedule", "SnapshotCheckpoint", "SnapshotEnsemble"]
+__all__ = [
+    "CosineCycles",
+    "CyclicSchedule",
+    "ImageView",
+    "SnapshotCheckpoint",
+    "SnapshotEnsemble",
+    "TriangularCycles",
+]

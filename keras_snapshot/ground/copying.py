@@ -16,7 +16,7 @@ def copy_architecture(model: keras.Model) -> keras.Model:
     """Return an uncompiled copy of `model`, with its vocabularies but not its weights."""
     known: dict[str, Any] = {}
     for layer in internals.all_layers(model):
-        known.update(_own_objects(layer))
+        known.update(own_objects(layer))
     with internals.uncompiled(model), keras.saving.custom_object_scope(known):
         return _copy(model, {})
 
@@ -104,7 +104,7 @@ def _copy_vocabularies(source: keras.Layer, target: keras.Layer) -> None:
             copy.load_assets(folder)
 
 
-def _own_objects(layer: keras.Layer) -> dict[str, Any]:
+def own_objects(layer: keras.Layer) -> dict[str, Any]:
     """The user's classes, activations, initializers and the like that a layer's config names."""
     objects = {}
     for value in [layer, *vars(layer).values()]:

@@ -42,7 +42,7 @@ def producer(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor], i
     return operation, operation._inbound_nodes[node].input_tensors, index
 
 
-def pass_inputs_through(model: keras.Model) -> None:
+def pass_inputs_through(model: keras.Layer) -> None:
     """Have `model.call` get its inputs as the caller gave them, as a functional model's does."""
     model._convert_input_args = False
     model._allow_non_tensor_positional_args = True
@@ -108,6 +108,15 @@ def shadowed(instance: Any, **attributes: Any) -> Iterator[None]:
 def batch_counter(optimizer: keras.Optimizer) -> keras.Variable:
     """The count that Keras calls a schedule with: batches, also under accumulation."""
     return optimizer._iterations
+
+
+def optimized_weights(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The weights that `optimizer` was built for, in the order of its lists of state."""
+    return list(optimizer._trainable_variables)
+
+
+def moving_averages(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return list(getattr(optimizer, "_model_variables_moving_average", []))
 
 
 def rate_source(optimizer: keras.Optimizer) -> Any:

@@ -50,14 +50,51 @@ def checked_shares(member_weights: Any, count: int) -> list[float]:
     return [weight / total for weight in weights]
 
 
+def checked_views(views: Any, count: int) -> list[keras.Layer | None]:
+    """Return `views` with an entry for each member."""
+    entries = [None] * count if views is None else views
+    if (
+        not isinstance(entries, list | tuple)
+        or len(entries) != count
+        or not all(view is None or isinstance(view, keras.Layer) for view in entries)
+    ):
+        raise ValueError(
+            f"`views` must be a list with a Keras layer, or None, for each of the {count} members, "
+            f"such as ImageView.spread({count}). Received: {views!r}."
+        )
+    return list(entries)
+
+
+def run_member(member: keras.Model, view: keras.Layer | None, inputs: Any, mask: Any = None) -> Any:
+    """A member's outputs for its view of `inputs`, lined up with `inputs` themselves."""
+    # Keras passes `training` on by itself, to the layers whose `call` takes it.
+    outputs = member(
+        inputs if view is None else view(inputs), **internals.mask_argument(member, mask)
+    )
+    if view is None:
+        return outputs
+
+    def lined_up(output: Any) -> Any:
+        if len(output.shape) < 3:
+            return output
+        if not hasattr(view, "undo"):
+            raise ValueError(
+                f"An output of shape {tuple(output.shape)} has spatial axes, which the view "
+                f"'{view.name}' may have moved. Give the view an `undo(output, inputs)` method."
+            )
+        return view.undo(output, inputs)
+
+    return keras.tree.map_structure(lined_up, outputs)
+
+
 class MemberPredictor:
     """Runs every member in one pass over the data.
 
     This is not itself a Keras object, so an ensemble that holds one does not save it.
     """
 
-    def __init__(self, members: list[keras.Model], run_eagerly: bool) -> None:
-        self._model = _SideBySide(members)
+    def __init__(self, members: list[keras.Model], views: list[Any], run_eagerly: bool) -> None:
+        self._model = _SideBySide(members, views)
         self._model.run_eagerly = run_eagerly
 
     def predict(self, x: Any, **options: Any) -> Any:
@@ -66,14 +103,14 @@ class MemberPredictor:
 
 
 class _SideBySide(keras.Model):
-    def __init__(self, members: list[keras.Model]) -> None:
+    def __init__(self, members: list[keras.Model], views: list[Any]) -> None:
         super().__init__(name="members", autocast=False)
         internals.pass_inputs_through(self)
-        self.members = members
+        self.members, self.views = members, views
         self.built = True
 
     def call(self, inputs: Any) -> Any:
-        outputs = [member(inputs) for member in self.members]
+        outputs = [run_member(*pair, inputs) for pair in zip(self.members, self.views, strict=True)]
         return keras.tree.map_structure(lambda *values: keras.ops.stack(values, axis=1), *outputs)
 
 

@@ -13,7 +13,13 @@ from keras_snapshot.ground.output_kinds import check_kinds, with_kinds_of_loss, 
 from keras_snapshot.ground.signature import Signature
 from keras_snapshot.models import export, loading, member_configs
 from keras_snapshot.models.combining import Combine
-from keras_snapshot.models.members import MemberPredictor, checked_members, checked_shares
+from keras_snapshot.models.members import (
+    MemberPredictor,
+    checked_members,
+    checked_shares,
+    checked_views,
+    run_member,
+)
 from keras_snapshot.store.run_directory import RunDirectory
 
 
@@ -45,6 +51,8 @@ class SnapshotEnsemble(keras.Model):
         members: Built models with the same inputs and outputs, oldest first. They are not copied.
             If the last is compiled, the ensemble takes its loss and metrics.
         member_weights: A number of zero or more for each member. They are scaled to sum to 1.
+        views: For each member a layer that it sees the inputs through, or `None`. See `ImageView`.
+            For an output with spatial axes, a view needs an `undo(output, inputs)` method.
         output_kinds: `"softmax"`, `"sigmoid"`, `"softmax_logits"`, `"sigmoid_logits"` or
             `"values"`; for several outputs, a list, or a dict by output name. By default an
             output's final activation decides, or else the `from_logits` of its loss.
@@ -67,6 +75,7 @@ class SnapshotEnsemble(keras.Model):
         members: Sequence[keras.Model],
         *,
         member_weights: Sequence[float] | None = None,
+        views: Sequence[keras.Layer | None] | None = None,
         output_kinds: Any = None,
         **kwargs: Any,
     ) -> None:
@@ -75,6 +84,7 @@ class SnapshotEnsemble(keras.Model):
         internals.pass_inputs_through(self)
         self.members = models
         self.member_weights = tuple(checked_shares(member_weights, len(models)))
+        self.views = checked_views(views, len(models))
         self._combine = Combine(name="combine")
         self._notes = _Notes(check_kinds(output_kinds))
         self.supports_masking = True
@@ -94,6 +104,7 @@ class SnapshotEnsemble(keras.Model):
         model: loading.ModelSource | None = None,
         custom_objects: dict[str, Any] | None = None,
         member_weights: Sequence[float] | None = None,
+        views: Sequence[keras.Layer | None] | None = None,
         output_kinds: Any = None,
         safe_mode: bool = True,
     ) -> Self:
@@ -107,6 +118,7 @@ class SnapshotEnsemble(keras.Model):
                 as weights alone, and for models that Keras cannot rebuild from a file.
             custom_objects: Custom layers, losses and metrics, by name.
             member_weights: A weight for each snapshot that is loaded, oldest first.
+            views: A view for each snapshot that is loaded, oldest first.
             output_kinds: Overrules the kinds that the run recorded.
             safe_mode: `False` lets a snapshot run the code of its `Lambda` layers.
         """
@@ -115,7 +127,9 @@ class SnapshotEnsemble(keras.Model):
         checked_shares(member_weights, len(snapshots))
         with keras.saving.custom_object_scope(custom_objects or {}):
             members = loading.load_members(store, manifest, snapshots, model, safe_mode)
-            ensemble = cls(members, member_weights=member_weights, output_kinds=output_kinds)
+            ensemble = cls(
+                members, member_weights=member_weights, views=views, output_kinds=output_kinds
+            )
             ensemble._restore(manifest.signature, loading.history(manifest, snapshots))
             ensemble._compile_from_json(manifest.objectives, fallback=model)
         return ensemble
@@ -129,9 +143,9 @@ class SnapshotEnsemble(keras.Model):
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         if self._notes.signature is None:
             self._learn_signature(signature.describe_inputs(inputs))
-        members, shares = zip(*self._weighted_members(), strict=True)
-        # Keras passes `training` on by itself, to the members whose `call` takes it.
-        results = [member(inputs, **internals.mask_argument(member, mask)) for member in members]
+        counted = [index for index, share in enumerate(self.member_weights) if share]
+        shares = [self.member_weights[index] for index in counted]
+        results = [run_member(self.members[i], self.views[i], inputs, mask) for i in counted]
         by_output = zip(*map(keras.tree.flatten, results), strict=True)
         combined = [
             self._combine(list(values), shares=shares, output=output)
@@ -162,14 +176,19 @@ class SnapshotEnsemble(keras.Model):
             For each output, an array of shape `(members, samples, ...)`.
         """
         notes = self._notes
-        notes.predictor = notes.predictor or MemberPredictor(list(self.members), self.run_eagerly)
+        notes.predictor = notes.predictor or MemberPredictor(
+            list(self.members), list(self.views), self.run_eagerly
+        )
         return notes.predictor.predict(x, batch_size=batch_size, verbose=verbose, steps=steps)
 
     @property
     def losses(self) -> list[Any]:
         """The mean of the members' penalties, so that the loss compares with one member's."""
         return internals.collected_losses(self) or [
-            loss * share for member, share in self._weighted_members() for loss in member.losses
+            loss * share
+            for member, share in zip(self.members, self.member_weights, strict=True)
+            if share
+            for loss in member.losses
         ]
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
@@ -216,6 +235,7 @@ class SnapshotEnsemble(keras.Model):
             "name": self.name,
             "members": member_configs.to_config(list(self.members), known and known.inputs),
             "member_weights": list(self.member_weights),
+            "views": keras.saving.serialize_keras_object(list(self.views)),
             "output_kinds": self._notes.output_kinds,
             "signature": known and known.to_json(),
             "run": self.run,
@@ -225,6 +245,7 @@ class SnapshotEnsemble(keras.Model):
     def from_config(cls, config: dict[str, Any]) -> Self:
         config = dict(config)
         known, run = config.pop("signature"), config.pop("run")
+        config["views"] = keras.saving.deserialize_keras_object(config["views"])
         ensemble = cls(member_configs.from_config(config.pop("members")), **config)
         ensemble.built = False  # So that Keras calls `build_from_config`, once it has built layers.
         ensemble._restore(known, run)
@@ -250,9 +271,6 @@ class SnapshotEnsemble(keras.Model):
             self.compile(optimizer=None, **objectives.from_json(data, fallback))
         except objectives.LossUnavailableError as error:
             self._notes.loss_problem = str(error)
-
-    def _weighted_members(self) -> list[tuple[keras.Model, float]]:
-        return [pair for pair in zip(self.members, self.member_weights, strict=True) if pair[1]]
 
     def _restore(self, known: dict[str, Any] | None, history: dict[str, Any] | None) -> None:
         self._notes.history = json.dumps(history)

@@ -19,6 +19,7 @@ class Plan:
     first_batch: int  # The batches that the optimizer had seen before the run.
     snapshot_steps: list[int]  # Values of `optimizer.iterations`.
     schedules: list[Any]  # For each optimizer, its schedule's class and config.
+    reinitialize: str | int | list[str] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Manifest:
 
     plan: Plan
     objectives: dict[str, Any]
+    seed: int  # Of the weights that restarts draw.
     signature: dict[str, Any] | None = None
     architecture: list[dict[str, Any]] | None = None
     snapshots: list[Snapshot] = dataclasses.field(default_factory=list)

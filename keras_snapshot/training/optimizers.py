@@ -46,6 +46,35 @@ def rates_to_log(optimizer: keras.Optimizer) -> dict[str, float]:
     }
 
 
+def forget(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> None:
+    """Put the optimizer's state for `weights` back to what it is before a first step."""
+    wanted = set(map(id, weights))
+    for leaf in leaves(optimizer):
+        known = internals.optimized_weights(leaf)
+        places = [place for place, weight in enumerate(known) if id(weight) in wanted]
+        if not places:
+            continue
+        # A new optimizer shows where state starts, which is not at zero for all of them.
+        new = leaf.from_config({**leaf.get_config(), "learning_rate": 1.0})
+        new.build([known[place] for place in places])
+        for name, starts in vars(new).items():
+            state = vars(leaf).get(name)
+            if isinstance(starts, dict):  # By the weight's path.
+                pairs = [(state.get(key), start) for key, start in starts.items()] if state else []
+            elif isinstance(state, list) and not name.endswith("variables"):  # One for each weight.
+                pairs = [
+                    (state[place], start) for place, start in zip(places, starts, strict=False)
+                ]
+            else:
+                continue
+            for variable, start in pairs:
+                if isinstance(start, keras.Variable):
+                    variable.assign(start.value)
+        for place, average in enumerate(internals.moving_averages(leaf)):
+            if id(known[place]) in wanted and average is not None:
+                average.assign(keras.ops.copy(known[place].value))
+
+
 @contextlib.contextmanager
 def finalized(model: keras.Model) -> Iterator[None]:
     """Give `model`, for a while, the weights that `fit` would leave if it ended now."""

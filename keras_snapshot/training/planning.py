@@ -23,33 +23,46 @@ def make_plan(
     """The plan of a run that begins with `fit`, and the schedules to install for it, if any."""
     rates = [internals.rate_source(leaf) for leaf in optimizers.leaves(optimizer)]
     to_install: list[CyclicSchedule] = []
+    floats = all(isinstance(rate, keras.Variable) for rate in rates)
+    if request.first_cycle and (request.save_at_steps or not floats):
+        raise ValueError(
+            "`first_cycle` shapes the cycles that the callback builds from a float rate. Leave it "
+            "out when you give a schedule or `save_at_steps`."
+        )
     if request.save_at_steps is not None:
         steps = request.save_at_steps
-    elif all(isinstance(rate, keras.Variable) for rate in rates):
+    elif floats:
         count = request.num_snapshots or DEFAULT_NUM_SNAPSHOTS
-        rates = to_install = [_cosine_for(fit, _users_rate(rate), count) for rate in rates]
+        to_install = [_cosine_for(fit, _users_rate(r), count, request.first_cycle) for r in rates]
+        rates = to_install
         steps = list(to_install[0].cycle_ends)
     else:
         steps = _steps_of_own_schedules(rates, request.num_snapshots, fit)
-    return Plan(fit.first_epoch, fit.first_batch, steps, list(map(_describe, rates))), to_install
+    schedules = list(map(_describe, rates))
+    return Plan(
+        fit.first_epoch, fit.first_batch, steps, schedules, request.reinitialize
+    ), to_install
 
 
-def _cosine_for(fit: FitCall, peak: float, count: int) -> CosineCycles:
+def _cosine_for(fit: FitCall, peak: float, count: int, first: float | None) -> CosineCycles:
     if fit.last_step is None:
         raise unknown_length(f"place {count} snapshots")
     start, total = fit.first_step, fit.last_step - fit.first_step
-    try:
-        schedule = CosineCycles(peak, total, count, start_step=start)
-    except ValueError as error:
-        raise ValueError(f"SnapshotCheckpoint cannot plan {count} cycles. {error}") from None
-    if all(map(fit.stops_at, schedule.cycle_ends)):
-        return schedule
-    ends = fit.nearest_stops([start + round(total * (i + 1) / count) for i in range(count)])
+    shares = [(cycle + 1) / count for cycle in range(count)]
+    if first:
+        shares = [first + (1 - first) * cycle / (count - 1) for cycle in range(count)]
+    else:
+        try:
+            schedule = CosineCycles(peak, total, count, start_step=start)
+        except ValueError as error:
+            raise ValueError(f"SnapshotCheckpoint cannot plan {count} cycles. {error}") from None
+        if all(map(fit.stops_at, schedule.cycle_ends)):
+            return schedule
+    ends = fit.nearest_stops([start + round(total * share) for share in shares])
     if ends is None:
         raise ValueError(
-            f"SnapshotCheckpoint cannot place {count} snapshots: with steps_per_execution="
-            f"{fit.steps_per_execution}, it gets control after too few of the {total} updates. "
-            "Lower steps_per_execution or num_snapshots, or train for longer."
+            f"SnapshotCheckpoint cannot place {count} snapshots: it gets control after too few of "
+            f"the {total} updates. Lower steps_per_execution or num_snapshots, or train for longer."
         )
     lengths = [end - begin for begin, end in itertools.pairwise([start, *ends])]
     return CosineCycles(peak, cycle_lengths=lengths, start_step=start)

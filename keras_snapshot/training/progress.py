@@ -37,5 +37,6 @@ class Progress:
         if self.pending and (step >= self.pending[0][1] or next_step > self.pending[0][1]):
             due = self.pending.popleft()[0]
         end = self.pending[0][1] * fit.batches_per_update if self.pending else float("inf")
-        self.slack = end - batches_seen
+        # After the first execution look again, since a model that `fit` builds exists only then.
+        self.slack = end - batches_seen if self.executions else 0
         return due

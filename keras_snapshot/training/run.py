@@ -9,7 +9,7 @@ import keras
 from keras_snapshot.ground import objectives
 from keras_snapshot.store.manifest import Manifest, Snapshot
 from keras_snapshot.store.run_directory import RunDirectory
-from keras_snapshot.training import installed_rate, optimizers, plan_checks, resuming
+from keras_snapshot.training import installed_rate, optimizers, plan_checks, restarts, resuming
 from keras_snapshot.training.fit_call import FitCall
 from keras_snapshot.training.planning import make_plan
 from keras_snapshot.training.progress import Progress
@@ -45,7 +45,13 @@ class Run:
             plan_checks.check_control(request, steps, fit)
         if manifest is None:
             plan_checks.warn_of_mismatch(request, steps, fit)
-            manifest = Manifest(plan, objectives.to_json(objectives.of_model(model)))
+            manifest = Manifest(
+                plan, objectives.to_json(objectives.of_model(model)), restarts.new_seed()
+            )
+
+        # A model that `fit` builds can be checked only after its first step.
+        self._unchecked_choice = plan.reinitialize
+        self._check_restart(model)
 
         self.num_snapshots = len(steps)
         saved = {snapshot.cycle for snapshot in manifest.snapshots}
@@ -54,6 +60,9 @@ class Run:
         self._recorder = Recorder(store, manifest, request.save_weights_only, request.output_kinds)
         self._last_saved_at = -1  # A count of executions.
         self.epoch = fit.first_epoch  # The one under way.
+        # The cycle that has just ended. A backup made at its end holds the weights before a redraw.
+        ended = (one.cycle for one in manifest.snapshots if one.step == fit.first_step)
+        self.restart_after = next(ended, None)
 
         # Should anything below fail, the next fit undoes these, as it does after an interruption.
         self._changes = contextlib.ExitStack()
@@ -73,9 +82,20 @@ class Run:
         `next_batch` is the number, within its epoch, of a batch that is about to run.
         """
         self._recorder.describe(model)
+        self._check_restart(model)
         batches = optimizers.batches_seen(model.optimizer)
         cycle = self.progress.take_due(batches, about_to_run=next_batch is not None)
-        return None if cycle is None else self._save(model, cycle, between_epochs=next_batch == 0)
+        if cycle is None:
+            return None
+        self.restart_after = cycle
+        return self._save(model, cycle, between_epochs=next_batch == 0)
+
+    def restart_if_due(self, model: keras.Model) -> None:
+        """Before a new cycle's first batch, draw the chosen layers afresh."""
+        cycle, self.restart_after = self.restart_after, None
+        manifest = self._recorder.manifest
+        if cycle and self.progress.pending and manifest.plan.reinitialize:
+            restarts.redraw(model, manifest.plan.reinitialize, manifest.seed, cycle)
 
     def save_at_completion(self, model: keras.Model) -> Snapshot | None:
         """Save the snapshot that would be due if loss scaling had not skipped steps."""
@@ -109,6 +129,11 @@ class Run:
                 f"{cause}, and this fit ended at step {self._step(model)}.",
                 stacklevel=2,
             )
+
+    def _check_restart(self, model: keras.Model) -> None:
+        if self._unchecked_choice is not None and model.built:
+            restarts.check(model, self._unchecked_choice)
+            self._unchecked_choice = None
 
     def _save(
         self, model: keras.Model, cycle: int, between_epochs: bool = False

@@ -38,6 +38,10 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
             it. A run that is being resumed is never deleted, nor is any other file.
         save_weights_only: Whether to save weights alone, for a model that Keras cannot describe.
             Loading then needs `model=`.
+        reinitialize: Layers to draw afresh after each snapshot, with their optimizer state:
+            `"all"`, a list of names, or a number of last layers. Frozen layers are left alone.
+        first_cycle: The share of the run that the first cycle takes, for a float rate. The other
+            cycles divide the rest. By default all are equal.
         save_at_steps: Values of `optimizer.iterations` at which to save, in place of cycles. The
             learning rate is left as it is.
         output_kinds: What the model's outputs are, where neither the final activation nor the loss
@@ -55,6 +59,8 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
         *,
         overwrite: bool = False,
         save_weights_only: bool = False,
+        reinitialize: str | int | Sequence[str] | None = None,
+        first_cycle: float | None = None,
         save_at_steps: Sequence[int] | None = None,
         output_kinds: Any = None,
         verbose: int = 1,
@@ -64,7 +70,13 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
         self.verbose = verbose
         self._store = RunDirectory(directory)
         self._request = Request(
-            num_snapshots, overwrite, save_weights_only, save_at_steps, output_kinds
+            num_snapshots,
+            overwrite,
+            save_weights_only,
+            save_at_steps,
+            output_kinds,
+            reinitialize,
+            first_cycle,
         )
         self._fit: internals.RunningFit | None = None
         self._run: Run | None = None
@@ -96,8 +108,9 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         run = self._run or self._start()
         progress = run.progress
-        if progress.slack < progress.fit.steps_per_execution:
+        if progress.slack < progress.fit.steps_per_execution or run.restart_after:
             self._announce(run, run.save_due(self.model, next_batch=batch))
+            run.restart_if_due(self.model)
         progress.count_execution()
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:

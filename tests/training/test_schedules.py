@@ -161,3 +161,12 @@ def test_bad_arguments_are_named(arguments, options, message):
 def test_the_base_class_needs_a_function():
     with pytest.raises(TypeError, match="must define `anneal`"):
         ks.CyclicSchedule(0.1, 10, 2)
+
+
+def test_triangular_cycles_rise_and_fall_in_lines():
+    schedule = ks.TriangularCycles(1.0, cycle_lengths=[7, 3], min_learning_rate=0.2)
+    schedule = keras.optimizers.schedules.deserialize(
+        keras.optimizers.schedules.serialize(schedule)
+    )
+    expected = [0.4, 0.6, 0.8, 1, 0.8, 0.6, 0.4, 0.6, 1, 0.6]
+    np.testing.assert_allclose(rates(schedule, range(10)), expected, rtol=1e-6)

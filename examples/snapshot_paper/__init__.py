@@ -1,0 +1,1 @@
+"""The methods of the Snapshot Ensembles paper, and ours, on the same training budget."""
