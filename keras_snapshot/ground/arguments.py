@@ -1,4 +1,4 @@
-"""Checks of users' arguments."""
+"""Checks of users' arguments, and the whole-number arithmetic that they need."""
 
 import math
 import numbers
@@ -44,6 +44,10 @@ def sequence(name: str, values: Any) -> list[Any]:
             f"`{name}` must have from 1 to {MAX_SNAPSHOTS:,} entries. Received {len(entries):,}."
         )
     return entries
+
+
+def ceil_divide(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def _is_finite_number(value: Any) -> bool:

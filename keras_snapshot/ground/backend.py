@@ -7,16 +7,21 @@ import keras
 _BACKEND: str = keras.backend.backend()
 
 
-def step_on_host(step: Any) -> int | None:
-    """The value of a step counter where training runs one operation at a time, else `None`."""
+def torch_is_compiling() -> bool:
+    """Whether `torch.compile` is reading the code, which must then keep to tensor operations."""
     if _BACKEND != "torch":
-        return None
+        return False
     import torch
 
-    value = step.value if isinstance(step, keras.Variable) else step
-    if torch.compiler.is_compiling() or not torch.is_tensor(value) or value.ndim:
+    return bool(torch.compiler.is_compiling())
+
+
+def step_on_host(step: Any) -> int | None:
+    """The value of a step counter where training runs one operation at a time, else `None`."""
+    if _BACKEND != "torch" or torch_is_compiling():
         return None
-    return int(value)
+    value = step.value if isinstance(step, keras.Variable) else step
+    return int(value) if keras.ops.is_tensor(value) and not value.ndim else None
 
 
 def losses_read_hidden_logits() -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_snapshot.ground import internals
-from keras_snapshot.ground.signature import is_graph, placeholders
+from keras_snapshot.ground.signature import example, is_graph, placeholders
 
 Copies = dict[int, Any]  # By the `id` of the original.
 
@@ -18,13 +18,25 @@ def copy_architecture(model: keras.Model) -> keras.Model:
     for layer in internals.all_layers(model):
         known.update(own_objects(layer))
     with internals.uncompiled(model), keras.saving.custom_object_scope(known):
-        return _copy(model, {})
+        copy = _copy(model, {})
+    if set(map(id, copy.weights)) & set(map(id, model.weights)):
+        raise ValueError("the copy shares weights with the original.")
+    return copy
 
 
-def build(model: keras.Model, inputs: Any) -> None:
-    """Create the weights of a model that does not know its own inputs."""
-    if inputs is not None and not is_graph(model):
-        model(placeholders(inputs))
+def build(model: keras.Model, inputs: Any) -> bool:
+    """Create any weights that a subclassed model still lacks, and return whether there were any."""
+    count = len(model.weights)
+    layers = internals.all_layers(model)
+    if (
+        inputs is not None
+        and not is_graph(model)
+        and not (count and all(one.built for one in layers))
+    ):
+        # A lookup cannot run until its vocabulary has been loaded, but it can be traced.
+        looks_up = any(hasattr(one, "get_vocabulary") for one in layers)
+        model((placeholders if looks_up else example)(inputs), **internals.call_arguments(model))
+    return len(model.weights) > count
 
 
 def _copy(value: Any, copies: Copies) -> Any:
@@ -33,6 +45,9 @@ def _copy(value: Any, copies: Copies) -> Any:
         return copies[id(value)]
     if isinstance(value, keras.Sequential | keras.Function):
         copy = keras.models.clone_model(value, clone_function=lambda inner: _copy(inner, copies))
+        if type(copy) is not type(value):  # A subclass, which may have a `call` of its own.
+            copy = value.from_config(value.get_config())
+            _copy_vocabularies(value, copy)
     elif isinstance(value, keras.layers.Lambda):
         copy = value  # It has no state, and its config would lose the function's globals.
     elif isinstance(value, keras.Model):
@@ -56,6 +71,8 @@ def _copy_layer(layer: keras.Layer, copies: Copies) -> keras.Layer:
         copy = layer.from_config(layer.get_config())
     except (NotImplementedError, TypeError):
         return _copy_attributes(layer, copies)
+    if set(map(id, internals.all_layers(copy))) & set(map(id, internals.all_layers(layer))):
+        return _copy_attributes(layer, copies)  # Its config holds its very layers.
     _copy_vocabularies(layer, copy)
     if layer.built and not copy.built and (config := layer.get_build_config()):
         copy.build_from_config(config)
@@ -81,7 +98,9 @@ def _copy_attributes(layer: keras.Layer, copies: Copies) -> keras.Layer:
             regularizer=weight.regularizer,
             name=weight.name,
         )
-    for name, value in internals.attributes_beyond(layer, copy).items():
+    for name, value in internals.own_attributes(layer).items():
+        if name in vars(copy):
+            continue
         cells = getattr(value, "__closure__", None) or ()
         if any(isinstance(cell.cell_contents, keras.Layer | keras.Variable) for cell in cells):
             raise ValueError(f"'{name}' of '{layer.name}' is a function that holds on to a layer.")

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import inspect
+import sys
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,20 +22,22 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     ]
 
 
+def graph_of(model: Any) -> Any:
+    """A functional model itself, or the functional twin of a built Sequential one, or `None`."""
+    return model if isinstance(model, keras.Function) else getattr(model, "_functional", None)
+
+
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     """The weights of `layer` that belong to no layer inside it, in the order that Keras saves."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
-def attributes_beyond(layer: keras.Layer, blank: keras.Layer) -> dict[str, Any]:
-    """The attributes that `layer` has and a `blank` layer lacks, less the backends' own."""
-    attributes = {**vars(layer), **vars(layer).get("_modules", {})}  # PyTorch keeps layers apart.
+def own_attributes(instance: Any) -> dict[str, Any]:
+    """The attributes of a layer or an optimizer, less the backends' bookkeeping."""
+    # PyTorch keeps the attributes that are layers apart.
+    attributes = {**vars(instance), **vars(instance).get("_modules", {})}
     bookkeeping = ("_self_", "_torch_params", "_jax_state", "_compile", "make_train_function")
-    return {
-        name: value
-        for name, value in attributes.items()
-        if name not in vars(blank) and not name.startswith(bookkeeping)
-    }
+    return {name: value for name, value in attributes.items() if not name.startswith(bookkeeping)}
 
 
 def producer(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor], int]:
@@ -48,10 +52,12 @@ def pass_inputs_through(model: keras.Layer) -> None:
     model._allow_non_tensor_positional_args = True
 
 
-def mask_argument(model: keras.Model, mask: Any) -> dict[str, Any]:
-    """The keyword that hands `mask` to `model`, if there is a mask and its `call` takes one."""
-    given = any(entry is not None for entry in keras.tree.flatten(mask))
-    return {"mask": mask} if given and model._call_has_mask_arg else {}
+def call_arguments(model: keras.Model, training: Any = False, mask: Any = None) -> dict[str, Any]:
+    """Those of `training` and `mask` that the model's `call` takes."""
+    options = {"training": bool(training)} if model._call_has_training_arg else {}
+    if model._call_has_mask_arg and any(entry is not None for entry in keras.tree.flatten(mask)):
+        options["mask"] = mask
+    return options
 
 
 def collected_losses(model: keras.Model) -> list[Any]:
@@ -75,7 +81,12 @@ def loss_arguments(loss: keras.Loss) -> dict[str, Any]:
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
     """The objects that were passed to `compile`; empty if it was not called."""
-    return dict(model._compile_config.config) if model.compiled else {}
+    if not model.compiled:
+        return {}
+    arguments = dict(model._compile_config.config)
+    # Keras keeps what "auto" came to on this machine. Only a refusal holds on the next one too.
+    refused = not arguments["jit_compile"] and model._resolve_auto_jit_compile()
+    return {**arguments, "jit_compile": False if refused else "auto"}
 
 
 @contextlib.contextmanager
@@ -140,16 +151,28 @@ class RunningFit:
 
 
 def running_fit() -> RunningFit | None:
-    """The `fit` call that is on the stack, if there is one."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "fit" and "epoch_iterator" in frame.f_code.co_varnames:
-            names = frame.f_locals
-            iterator = names["epoch_iterator"]
-            return RunningFit(
-                callbacks=getattr(names["callbacks"], "callbacks", []),  # Not yet, in set_model.
-                epochs=names["epochs"],
-                steps_per_epoch=iterator.num_batches,
-                data_batches=iterator.data_adapter.num_batches,
-            )
-    return None
+    """The `fit` call that this code runs inside, if there is one."""
+    frame = _fit_frame(inspect.currentframe())
+    if frame is None:
+        return None
+    names = frame.f_locals
+    iterator = names["epoch_iterator"]
+    return RunningFit(
+        callbacks=getattr(names["callbacks"], "callbacks", []),  # Not yet, in `set_model`.
+        epochs=names["epochs"],
+        steps_per_epoch=iterator.num_batches,
+        data_batches=iterator.data_adapter.num_batches,
+    )
+
+
+def is_fitting(thread: int) -> bool:
+    """Whether a thread, which need not be this one, is inside `fit`."""
+    return _fit_frame(sys._current_frames().get(thread)) is not None
+
+
+def _fit_frame(frame: types.FrameType | None) -> types.FrameType | None:
+    while frame and not (
+        frame.f_code.co_name == "fit" and "epoch_iterator" in frame.f_code.co_varnames
+    ):
+        frame = frame.f_back
+    return frame

@@ -9,7 +9,7 @@ import keras
 from keras_snapshot.ground import internals, nests
 
 _METRICS = ("metrics", "weighted_metrics")
-_ARGUMENTS = ("loss", "loss_weights", *_METRICS, "run_eagerly")
+_ARGUMENTS = ("loss", "loss_weights", *_METRICS, "run_eagerly", "jit_compile")
 
 
 class LossUnavailableError(ValueError):

@@ -64,8 +64,8 @@ def kind_of_activation(tensor: keras.KerasTensor) -> tuple[str | None, int]:
     operation, inputs, index = internals.producer(tensor)
     while isinstance(operation, keras.layers.TimeDistributed):
         operation = operation.layer
-    if isinstance(operation, keras.Model) and hasattr(operation, "outputs"):
-        return kind_of_activation(operation.outputs[index])
+    if (graph := internals.graph_of(operation)) is not None:
+        return kind_of_activation(graph.outputs[index])
     activation = getattr(getattr(operation, "activation", None), "__name__", "")
     if _changes_no_value(operation, activation):
         return kind_of_activation(inputs[0])

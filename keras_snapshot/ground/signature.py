@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import keras
+import numpy as np
 
 from keras_snapshot.ground import internals, nests
 from keras_snapshot.ground.output_kinds import (
@@ -15,6 +17,10 @@ from keras_snapshot.ground.output_kinds import (
     with_kinds_of_loss,
     with_stated_kinds,
 )
+
+Activations = list[tuple[str | None, int]]  # For each output, its kind and the axis of its classes.
+
+_ANY_LENGTH = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,19 +40,29 @@ class Signature:
     outputs: list[Output]
 
     @classmethod
-    def read(cls, model: keras.Model, inputs: Any, loss: Any, output_kinds: Any) -> Self:
-        """Describe a built model. `inputs` comes from `declared_inputs` or `describe_inputs`."""
-        if is_graph(model):
-            tensors = _graph_side(model, "output")
-            names = _names(tensors, lambda _, tensor: internals.producer(tensor)[0].name)
-        else:
-            tensors = _trace(model, inputs)
-            names = _names(tensors, lambda index, _: f"output_{index}")
-        outputs = [
-            Output(name, *kind_of_activation(tensor))
-            for name, tensor in zip(names, keras.tree.flatten(tensors), strict=True)
-        ]
-        return cls(inputs, with_stated_kinds(with_kinds_of_loss(outputs, loss), output_kinds))
+    def of_graph(cls, model: keras.Model) -> Self:
+        """Describe a model for which `is_graph` holds."""
+        graph = internals.graph_of(model)
+        inputs = _describe(graph.input, _names(graph.input, _layer_name))
+        outputs = [Output(name) for name in _names(graph.output, _layer_name)]
+        return cls(inputs, outputs).with_activations(_activations(graph.output))
+
+    @classmethod
+    def of_call(cls, inputs: Any, outputs: Any) -> Self:
+        """Describe a subclassed model by the tensors of one call."""
+        names = _names(outputs, lambda index, _: f"output_{index}")
+        return cls(describe_inputs(inputs), [Output(name) for name in names])
+
+    def with_activations(self, activations: Activations | None) -> Self:
+        if activations is None or len(activations) != len(self.outputs):
+            return self
+        pairs = zip(self.outputs, activations, strict=True)
+        return type(self)(self.inputs, [Output(output.name, *found) for output, found in pairs])
+
+    def with_kinds(self, loss: Any = None, output_kinds: Any = None) -> Self:
+        """Take the kinds that are unknown from `loss`, and then those of `output_kinds`."""
+        outputs = with_stated_kinds(with_kinds_of_loss(self.outputs, loss), output_kinds)
+        return type(self)(self.inputs, outputs)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -64,14 +80,7 @@ class Signature:
 
 def is_graph(model: keras.Model) -> bool:
     """Whether the model knows its own inputs: a functional model, or a built Sequential one."""
-    return hasattr(model, "inputs")
-
-
-def declared_inputs(model: keras.Model) -> Any:
-    """The inputs of a model for which `is_graph` holds."""
-    tensors = _graph_side(model, "input")
-    names = _names(tensors, lambda _, tensor: internals.producer(tensor)[0].name)
-    return _describe(tensors, names, keras.backend.standardize_dtype)
+    return internals.graph_of(model) is not None
 
 
 def describe_inputs(tensors: Any) -> Any:
@@ -87,15 +96,38 @@ def describe_inputs(tensors: Any) -> Any:
 
 def guessed_inputs(model: keras.Model) -> Any:
     """The inputs of a subclassed model as Keras remembers them: shapes alone, taken for floats."""
+    if hasattr(model, "inputs"):  # As an ensemble of ensembles has.
+        return describe_inputs(model.input)
     shapes = (model.get_build_config() or {}).get("input_shape")
     if shapes is None:
         return None
     return describe_inputs(keras.tree.map_shape_structure(keras.KerasTensor, shapes))
 
 
+def traced_activations(model: keras.Model, inputs: Any) -> Activations | None:
+    """The final activations of a subclassed model, if its `call` can run on symbolic tensors."""
+    try:
+        tensors = placeholders(inputs)
+        with keras.StatelessScope():
+            return _activations(model.call(tensors, **internals.call_arguments(model)))
+    except Exception:  # It may need real tensors. Then the loss says what the outputs are.
+        return None
+
+
 def placeholders(inputs: Any) -> Any:
     """Symbolic tensors for `inputs`."""
-    return map_inputs(lambda spec: keras.Input(batch_shape=spec.shape, dtype=spec.dtype), inputs)
+    return map_inputs(lambda one: keras.Input(batch_shape=one.shape, dtype=one.dtype), inputs)
+
+
+def example(inputs: Any) -> Any:
+    """A batch of zeros, or of empty strings, for `inputs`."""
+
+    def blank(one: Any) -> Any:
+        shape = (2, *(side or _ANY_LENGTH for side in one.shape[1:]))
+        is_text = one.dtype == "string"
+        return keras.ops.convert_to_tensor(np.full(shape, "" if is_text else 0), one.dtype)
+
+    return map_inputs(blank, inputs)
 
 
 def map_inputs(function: Callable[[Any], Any], inputs: Any) -> Any:
@@ -104,34 +136,26 @@ def map_inputs(function: Callable[[Any], Any], inputs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def watching_inputs(model: keras.Model, seen: list[Any]) -> Iterator[None]:
-    """Append to `seen` the description of the first inputs that `model` is called on."""
+def watching_calls(model: keras.Model, report: Callable[[Signature], None]) -> Iterator[None]:
+    """Report the signature of each call of a subclassed model."""
     call = model.call
 
-    def watched(inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not seen:
-            seen.append(describe_inputs(inputs))
-        return call(inputs, *args, **kwargs)
+    @functools.wraps(call)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        outputs = call(*args, **kwargs)
+        report(Signature.of_call([*args, *kwargs.values()][0], outputs))
+        return outputs
 
     with internals.shadowed(model, call=watched):
         yield
 
 
-def _graph_side(model: keras.Model, side: str) -> Any:
-    # A Sequential model has only flat lists, and one tensor on its own stands for itself.
-    tensors = getattr(model, f"{side}s" if isinstance(model, keras.Sequential) else side)
-    return tensors[0] if isinstance(tensors, list | tuple) and len(tensors) == 1 else tensors
+def _activations(tensors: Any) -> Activations:
+    return [kind_of_activation(tensor) for tensor in keras.tree.flatten(tensors)]
 
 
-def _trace(model: keras.Model, inputs: Any) -> Any:
-    """Symbolic outputs of a subclassed model, showing its last layers where that is possible."""
-    try:
-        tensors = model.call(placeholders(inputs))
-        if all(keras.backend.is_keras_tensor(tensor) for tensor in keras.tree.flatten(tensors)):
-            return tensors
-    except Exception:  # `call` may use its backend's own operations, which need real tensors.
-        pass
-    return model(placeholders(inputs))
+def _layer_name(_: int, tensor: keras.KerasTensor) -> str:
+    return str(internals.producer(tensor)[0].name)
 
 
 def _names(tensors: Any, default: Callable[[int, Any], str]) -> list[str]:
@@ -144,7 +168,7 @@ def _names(tensors: Any, default: Callable[[int, Any], str]) -> list[str]:
     return names
 
 
-def _describe(tensors: Any, names: list[str], dtype_of: Callable[[Any], str]) -> Any:
+def _describe(tensors: Any, names: list[str], dtype_of: Callable[[Any], str] = str) -> Any:
     inputs = [
         None if tensor is None else Input(name, (None, *tensor.shape[1:]), dtype_of(tensor.dtype))
         for name, tensor in zip(names, keras.tree.flatten(tensors), strict=True)

@@ -17,8 +17,7 @@ Place = tuple[int, tuple[str, ...]]  # A member's index, and the layer names tha
 
 def to_config(members: list[keras.Model], inputs: Any) -> dict[str, Any]:
     """Describe `members`, uncompiled. `inputs` are those of their signature, if that is known."""
-    for model in filter(architecture.is_described_by_defaults, members):
-        _check_rebuilds(model, inputs or guessed_inputs(model))
+    check_configs(members, inputs)
     with internals.uncompiled(*members):
         # Keras marks a shared object only from its second sighting on, so each needs a first.
         keras.saving.serialize_keras_object([model for model in members if not is_graph(model)])
@@ -33,6 +32,12 @@ def to_config(members: list[keras.Model], inputs: Any) -> dict[str, Any]:
                 if first[0] != index:
                     ties.append([place, first])
     return {"models": configs, "ties": ties}
+
+
+def check_configs(members: list[keras.Model], inputs: Any) -> None:
+    """Refuse members that Keras would save, and then reload as other models."""
+    for model in filter(architecture.is_described_by_defaults, members):
+        _check_rebuilds(model, inputs or guessed_inputs(model))
 
 
 def from_config(config: dict[str, Any]) -> list[keras.Model]:

@@ -1,5 +1,6 @@
 """Checking that models can be members of one ensemble, and running them side by side."""
 
+import itertools
 from typing import Any
 
 import keras
@@ -8,7 +9,7 @@ import numpy as np
 from keras_snapshot.ground import arguments, internals, signature
 
 
-def checked_members(members: Any) -> list[keras.Model]:
+def checked_members(members: Any, kinds_stated: bool) -> list[keras.Model]:
     """Return `members` as a list of models that take and give the same things."""
     if isinstance(members, keras.Model) or not arguments.is_sequence(members):
         raise ValueError(
@@ -19,16 +20,12 @@ def checked_members(members: Any) -> list[keras.Model]:
     for index, model in enumerate(models):
         if not isinstance(model, keras.Model):
             raise ValueError(f"Member {index} must be a Keras model. Received: {model!r}.")
-    shapes = {
-        index: _shapes(model) for index, model in enumerate(models) if signature.is_graph(model)
-    }
-    for index, found in shapes.items():
-        last = max(shapes)
-        if found != shapes[last]:
+    graphs = [(index, model) for index, model in enumerate(models) if signature.is_graph(model)]
+    for (index, model), (other_index, other) in itertools.pairwise(graphs):
+        if found := _mismatch(model, other, kinds_stated):
             raise ValueError(
-                "Members must have the same inputs and outputs, but member "
-                f"{index} maps {found[0]} to {found[1]}, and member {last} maps {shapes[last][0]} "
-                f"to {shapes[last][1]}."
+                f"Members must have the same inputs and outputs, but members {index} and "
+                f"{other_index} have {found}."
             )
     return models
 
@@ -65,12 +62,16 @@ def checked_views(views: Any, count: int) -> list[keras.Layer | None]:
     return list(entries)
 
 
-def run_member(member: keras.Model, view: keras.Layer | None, inputs: Any, mask: Any = None) -> Any:
+def run_member(
+    member: keras.Model,
+    view: keras.Layer | None,
+    inputs: Any,
+    training: bool | None,
+    mask: Any = None,
+) -> Any:
     """A member's outputs for its view of `inputs`, lined up with `inputs` themselves."""
-    # Keras passes `training` on by itself, to the layers whose `call` takes it.
-    outputs = member(
-        inputs if view is None else view(inputs), **internals.mask_argument(member, mask)
-    )
+    options = internals.call_arguments(member, training, mask)
+    outputs = member(inputs if view is None else view(inputs), **options)
     if view is None:
         return outputs
 
@@ -93,9 +94,10 @@ class MemberPredictor:
     This is not itself a Keras object, so an ensemble that holds one does not save it.
     """
 
-    def __init__(self, members: list[keras.Model], views: list[Any], run_eagerly: bool) -> None:
-        self._model = _SideBySide(members, views)
-        self._model.run_eagerly = run_eagerly
+    def __init__(self, ensemble: keras.Model) -> None:
+        self._model = _SideBySide(list(ensemble.members), list(ensemble.views))
+        self._model.run_eagerly = ensemble.run_eagerly
+        self._model.jit_compile = ensemble.jit_compile
 
     def predict(self, x: Any, **options: Any) -> Any:
         outputs = self._model.predict(x, **options)
@@ -109,13 +111,36 @@ class _SideBySide(keras.Model):
         self.members, self.views = members, views
         self.built = True
 
-    def call(self, inputs: Any) -> Any:
-        outputs = [run_member(*pair, inputs) for pair in zip(self.members, self.views, strict=True)]
+    def call(self, inputs: Any, training: bool = False) -> Any:
+        outputs = [
+            run_member(*pair, inputs, training)
+            for pair in zip(self.members, self.views, strict=True)
+        ]
         return keras.tree.map_structure(lambda *values: keras.ops.stack(values, axis=1), *outputs)
 
 
-def _shapes(model: keras.Model) -> tuple[Any, Any]:
-    inputs, outputs = (
-        [(None, *tensor.shape[1:]) for tensor in side] for side in (model.inputs, model.outputs)
-    )
-    return inputs, outputs
+def _mismatch(one: keras.Model, other: keras.Model, kinds_stated: bool) -> str | None:
+    for side in ("input", "output"):
+        first, second = (
+            keras.tree.map_structure(lambda tensor: str(tensor.shape[1:]), _unwrapped(model, side))
+            for model in (one, other)
+        )
+        if first != second:
+            return f"the {side} shapes {first} and {second}"
+    signatures = [signature.Signature.of_graph(model) for model in (one, other)]
+    for parts in (
+        [keras.tree.flatten(s.inputs) for s in signatures],
+        [s.outputs for s in signatures],
+    ):
+        first, second = ([part.name for part in own] for own in parts)
+        if first != second and set(first) == set(second):
+            return f"the orders {first} and {second}"
+    first, second = ([output.kind for output in own.outputs] for own in signatures)
+    if first != second and not kinds_stated:
+        return f"the final activations {first} and {second}. If they are alike, pass `output_kinds`"
+    return None
+
+
+def _unwrapped(model: keras.Model, side: str) -> Any:
+    tensors = keras.tree.lists_to_tuples(getattr(internals.graph_of(model), side))
+    return tensors[0] if isinstance(tensors, tuple) and len(tensors) == 1 else tensors

@@ -9,8 +9,8 @@ from typing import Any, Self
 import keras
 
 from keras_snapshot.ground import copying, internals, objectives, signature
-from keras_snapshot.ground.output_kinds import check_kinds, with_kinds_of_loss, with_stated_kinds
-from keras_snapshot.ground.signature import Signature
+from keras_snapshot.ground.output_kinds import check_kinds
+from keras_snapshot.ground.signature import Activations, Signature
 from keras_snapshot.models import export, loading, member_configs
 from keras_snapshot.models.combining import Combine
 from keras_snapshot.models.members import (
@@ -24,13 +24,7 @@ from keras_snapshot.store.run_directory import RunDirectory
 
 
 def _as_newest_member(name: str) -> property:
-    def get(self: "SnapshotEnsemble") -> Any:
-        try:
-            return getattr(self.members[-1], name)
-        except AttributeError:  # Inside a larger model, Keras needs those of the ensemble's call.
-            return getattr(super(SnapshotEnsemble, self), name)
-
-    return property(get, doc=f"The members' `{name}`.")
+    return property(lambda self: getattr(self.members[-1], name), doc=f"The members' `{name}`.")
 
 
 @keras.saving.register_keras_serializable("keras_snapshot")
@@ -62,11 +56,7 @@ class SnapshotEnsemble(keras.Model):
         member_weights: Their shares, which sum to 1.
     """
 
-    input = _as_newest_member("input")
-    inputs = _as_newest_member("inputs")
     input_shape = _as_newest_member("input_shape")
-    output = _as_newest_member("output")
-    outputs = _as_newest_member("outputs")
     output_shape = _as_newest_member("output_shape")
     output_names = _as_newest_member("output_names")
 
@@ -79,11 +69,11 @@ class SnapshotEnsemble(keras.Model):
         output_kinds: Any = None,
         **kwargs: Any,
     ) -> None:
-        models = checked_members(members)
+        models = checked_members(members, kinds_stated=output_kinds is not None)
         super().__init__(autocast=False, **kwargs)
         internals.pass_inputs_through(self)
         self.members = models
-        self.member_weights = tuple(checked_shares(member_weights, len(models)))
+        self._shares = tuple(checked_shares(member_weights, len(models)))
         self.views = checked_views(views, len(models))
         self._combine = Combine(name="combine")
         self._notes = _Notes(check_kinds(output_kinds))
@@ -93,7 +83,10 @@ class SnapshotEnsemble(keras.Model):
         if found := objectives.of_model(newest):
             self.compile(optimizer=None, **objectives.with_fresh_metrics(found))
         if signature.is_graph(newest):
-            self._learn_signature(signature.declared_inputs(newest))
+            self._adopt(Signature.of_graph(newest))
+        elif newest.built:  # The rest shows at the first call, but tracing inside that is not safe.
+            inputs = signature.guessed_inputs(newest)
+            self._notes.activations = signature.traced_activations(newest, inputs)
 
     @classmethod
     def from_directory(
@@ -135,21 +128,46 @@ class SnapshotEnsemble(keras.Model):
         return ensemble
 
     @property
+    def member_weights(self) -> tuple[float, ...]:
+        return self._shares
+
+    @property
+    def input(self) -> Any:
+        return self._symbolic_call()[0]
+
+    @property
+    def output(self) -> Any:
+        return self._symbolic_call()[1]
+
+    @property
+    def inputs(self) -> list[keras.KerasTensor]:
+        return list(keras.tree.flatten(self.input))
+
+    @property
+    def outputs(self) -> list[keras.KerasTensor]:
+        return list(keras.tree.flatten(self.output))
+
+    @property
     def run(self) -> dict[str, Any] | None:
         """For an ensemble from a directory, its run's plan and its members' records."""
         history: dict[str, Any] | None = json.loads(self._notes.history)
         return history
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
-        if self._notes.signature is None:
-            self._learn_signature(signature.describe_inputs(inputs))
         counted = [index for index, share in enumerate(self.member_weights) if share]
         shares = [self.member_weights[index] for index in counted]
-        results = [run_member(self.members[i], self.views[i], inputs, mask) for i in counted]
+        results = [
+            run_member(self.members[i], self.views[i], inputs, training, mask) for i in counted
+        ]
+        for result in results[:-1]:
+            keras.tree.assert_same_paths(result, results[-1])
+        known = self._notes.signature or self._adopt(
+            Signature.of_call(inputs, results[-1]).with_activations(self._notes.activations)
+        )
         by_output = zip(*map(keras.tree.flatten, results), strict=True)
         combined = [
             self._combine(list(values), shares=shares, output=output)
-            for values, output in zip(by_output, self._signature().outputs, strict=True)
+            for values, output in zip(by_output, known.outputs, strict=True)
         ]
         return keras.tree.pack_sequence_as(results[-1], combined)
 
@@ -176,9 +194,7 @@ class SnapshotEnsemble(keras.Model):
             For each output, an array of shape `(members, samples, ...)`.
         """
         notes = self._notes
-        notes.predictor = notes.predictor or MemberPredictor(
-            list(self.members), list(self.views), self.run_eagerly
-        )
+        notes.predictor = notes.predictor or MemberPredictor(self)
         return notes.predictor.predict(x, batch_size=batch_size, verbose=verbose, steps=steps)
 
     @property
@@ -195,18 +211,33 @@ class SnapshotEnsemble(keras.Model):
         """As for any model. Outputs of unknown kind take theirs from the loss."""
         super().compile(*args, **kwargs)
         if known := self._notes.signature:
-            outputs = with_kinds_of_loss(known.outputs, self.loss)
-            self._notes.signature = dataclasses.replace(known, outputs=outputs)
+            self._adopt(known)
+        self._notes.predictor = None
+
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        """As for any model, once it has been compiled with an optimizer."""
+        if self.compiled and self.optimizer is None:
+            raise ValueError("The ensemble has no optimizer. To train it, `compile` it with one.")
+        return super().fit(*args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As for any model."""
         if self._notes.loss_problem and not self.compiled:
             raise ValueError(self._notes.loss_problem)
+        own_loss = type(self.members[-1]).compute_loss is not keras.Model.compute_loss
+        own_step = type(self.members[-1]).test_step is not keras.Model.test_step
+        if self.compiled and self.loss is None and (own_loss or own_step):
+            raise ValueError(
+                "The members compute their loss in their own methods, which an ensemble cannot "
+                "use. Call `compile` on the ensemble with a loss."
+            )
         return super().evaluate(*args, **kwargs)
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """As for any model. The members' optimizers are left out."""
-        self.get_config()  # Keras empties the file first, so let what can fail do so now.
+        known = self._notes.signature
+        # Before Keras empties the file.
+        member_configs.check_configs(list(self.members), known and known.inputs)
         with internals.uncompiled(*self.members):
             return super().save(filepath, *args, **kwargs)
 
@@ -219,7 +250,7 @@ class SnapshotEnsemble(keras.Model):
         **kwargs: Any,
     ) -> None:
         """As for any model, but with the members' input and output names, for any batch size."""
-        known = self._signature(input_signature)
+        known = self._notes.signature or self._signature_by_example(input_signature)
         input_signature = input_signature or export.input_specs(known)
         if format != "tf_saved_model":
             super().export(filepath, format, verbose, input_signature, **kwargs)
@@ -275,25 +306,30 @@ class SnapshotEnsemble(keras.Model):
     def _restore(self, known: dict[str, Any] | None, history: dict[str, Any] | None) -> None:
         self._notes.history = json.dumps(history)
         if known:
-            stored = Signature.from_json(known)
-            outputs = with_stated_kinds(stored.outputs, self._notes.output_kinds)
-            self._notes.signature = Signature(stored.inputs, outputs)
+            self._adopt(Signature.from_json(known))
 
-    def _learn_signature(self, inputs: Any) -> Signature:
+    def _adopt(self, found: Signature) -> Signature:
         loss = self.loss if self.compiled else None
-        found = Signature.read(self.members[-1], inputs, loss, self._notes.output_kinds)
-        self._notes.signature = found
-        return found
+        self._notes.signature = found.with_kinds(loss, self._notes.output_kinds)
+        return self._notes.signature
 
-    def _signature(self, input_signature: list[Any] | None = None) -> Signature:
-        """The signature, which for subclassed members that have not been called is a best guess."""
-        if self._notes.signature is not None:
-            return self._notes.signature
+    def _signature_by_example(self, input_signature: list[Any] | None) -> Signature:
+        """Learn the signature of subclassed members that have not been called through it."""
         if input_signature:
-            return self._learn_signature(signature.describe_inputs(input_signature[0]))
-        if inputs := signature.guessed_inputs(self.members[-1]):
-            return self._learn_signature(inputs)
-        raise ValueError("The members' inputs are unknown. Call the ensemble on some data first.")
+            inputs = signature.describe_inputs(input_signature[0])
+        elif (inputs := signature.guessed_inputs(self.members[-1])) is None:
+            raise ValueError("The members' inputs are unknown. Call the ensemble on data first.")
+        self(signature.example(inputs))
+        assert self._notes.signature is not None
+        return self._notes.signature
+
+    def _symbolic_call(self) -> tuple[Any, Any]:
+        """The ensemble's symbolic inputs and outputs, to build a larger model from."""
+        graph = internals.graph_of(self.members[-1])
+        if graph is None:
+            return super().input, super().output
+        self._notes.symbolic_call = self._notes.symbolic_call or (graph.input, self(graph.input))
+        return self._notes.symbolic_call
 
 
 @dataclasses.dataclass
@@ -302,6 +338,8 @@ class _Notes:
 
     output_kinds: Any
     signature: Signature | None = None
+    activations: Activations | None = None
+    symbolic_call: tuple[Any, Any] | None = None
     history: str = "null"
     loss_problem: str | None = None
     predictor: MemberPredictor | None = None

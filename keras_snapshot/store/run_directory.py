@@ -6,6 +6,7 @@ import hashlib
 import os
 import posixpath
 import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -45,9 +46,21 @@ class RunDirectory:
             raise NotADirectoryError(f"'{self}' is a file. Pass a run's directory.") from None
         return Manifest.loads(text, self.shown(_MANIFEST))
 
+    def check_writable(self) -> None:
+        """Create the directory, and fail now if files cannot be put in it."""
+        self._files.makedirs(self._root, exist_ok=True)
+        probe = self._path(f".probe-{uuid.uuid4().hex}")
+        self._files.pipe_file(probe, b"")
+        self._files.rm_file(probe)
+
+    def lies_in(self, other: str | os.PathLike[str]) -> bool:
+        """Whether this is the directory `other`, or one inside it."""
+        paths = self._root, RunDirectory(other)._root
+        inner, outer = (Path(path).resolve() for path in paths)
+        return inner.is_relative_to(outer)
+
     def write(self, manifest: Manifest) -> None:
         """Replace the manifest, whole."""
-        self._files.makedirs(self._root, exist_ok=True)
         with self._publishing(_MANIFEST) as draft:
             draft.write_text(manifest.dumps(), encoding="utf-8")
 

@@ -68,7 +68,8 @@ class CyclicSchedule(keras.optimizers.schedules.LearningRateSchedule):
         self.initial_learning_rate = self._one_or_each(
             "initial_learning_rate", initial_learning_rate, arguments.non_negative
         )
-        self._peaks = _spread(self.initial_learning_rate, self.initial_learning_rate, len(lengths))
+        peak = self.initial_learning_rate
+        self._peaks = peak if isinstance(peak, list) else [peak] * len(lengths)
         if min(self._peaks) <= self.min_learning_rate:
             raise ValueError(
                 f"`initial_learning_rate` must be above the floor of {self.min_learning_rate}. "
@@ -77,7 +78,8 @@ class CyclicSchedule(keras.optimizers.schedules.LearningRateSchedule):
         self.warmup_steps = self._one_or_each(
             "warmup_steps", warmup_steps, lambda name, value: arguments.whole_number(name, value, 0)
         )
-        self._warmups = _spread(self.warmup_steps, 0, len(lengths))
+        warmup = self.warmup_steps
+        self._warmups = warmup if isinstance(warmup, list) else [warmup] + [0] * (len(lengths) - 1)
         if any(warmup >= length for warmup, length in zip(self._warmups, lengths, strict=True)):
             raise ValueError(
                 f"`warmup_steps` must be fewer than the steps of the cycle, which are {lengths}. "
@@ -160,10 +162,6 @@ def _table(values: Any, dtype: str = "int32") -> Any:
     return ops.convert_to_tensor(values, dtype)
 
 
-def _spread(value: Any, rest: Any, num_cycles: int) -> list[Any]:
-    return value if isinstance(value, list) else [value] + [rest] * (num_cycles - 1)
-
-
 def _lengths_and_periods(
     total_steps: Any, num_cycles: Any, cycle_lengths: Any
 ) -> tuple[list[int], list[int]]:
@@ -179,12 +177,12 @@ def _lengths_and_periods(
         return lengths, lengths
     total = arguments.whole_number("total_steps", total_steps)
     count = arguments.whole_number("num_cycles", num_cycles, maximum=arguments.MAX_SNAPSHOTS)
-    period = -(-total // count)
+    period = arguments.ceil_divide(total, count)
     remainder = total - period * (count - 1)
     if remainder < 1:
         raise ValueError(
             f"{total} steps cannot hold {count} cycles: at ceil({total} / {count}) = {period} "
-            f"steps each, they are used up after {-(-total // period)}. Use that many cycles, or "
-            f"train for {period * count} steps."
+            f"steps each, they are used up after {arguments.ceil_divide(total, period)}. Use that "
+            f"many cycles, or train for {period * count} steps."
         )
     return [period] * (count - 1) + [remainder], [period] * count

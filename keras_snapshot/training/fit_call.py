@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from keras_snapshot.ground.arguments import ceil_divide
+
 
 @dataclasses.dataclass(frozen=True)
 class FitCall:
@@ -30,10 +32,10 @@ class FitCall:
         if not self.steps_per_epoch:
             return None
         epochs = self.epochs - self.first_epoch
-        per_epoch = _ceil_divide(self.steps_per_epoch, self.steps_per_execution)
+        per_epoch = ceil_divide(self.steps_per_epoch, self.steps_per_execution)
         if not self.data_batches:
             return epochs * per_epoch
-        passes, more_epochs = divmod(epochs, _ceil_divide(self._per_pass, per_epoch))
+        passes, more_epochs = divmod(epochs, ceil_divide(self._per_pass, per_epoch))
         return passes * self._per_pass + more_epochs * per_epoch
 
     @property
@@ -56,9 +58,9 @@ class FitCall:
         """The fewest executions after which `optimizer.iterations` is at least `step`."""
         batches = max(step * self.batches_per_update - self.first_batch, 0)
         if not self.data_batches:
-            return _ceil_divide(batches, self.steps_per_execution)
+            return ceil_divide(batches, self.steps_per_execution)
         passes, more = divmod(batches, self.data_batches)
-        return passes * self._per_pass + _ceil_divide(more, self.steps_per_execution)
+        return passes * self._per_pass + ceil_divide(more, self.steps_per_execution)
 
     def stops_at(self, step: int) -> bool:
         """Whether a callback gets control while `optimizer.iterations` is `step`."""
@@ -80,7 +82,7 @@ class FitCall:
 
     @property
     def _per_pass(self) -> int:
-        return _ceil_divide(self.data_batches or 0, self.steps_per_execution)
+        return ceil_divide(self.data_batches or 0, self.steps_per_execution)
 
 
 def unknown_length(task: str) -> ValueError:
@@ -89,7 +91,3 @@ def unknown_length(task: str) -> ValueError:
         f"SnapshotCheckpoint cannot {task}: the dataset's length is unknown. Pass steps_per_epoch "
         "to fit() with data that repeats, or call assert_cardinality on the dataset."
     )
-
-
-def _ceil_divide(a: int, b: int) -> int:
-    return -(-a // b)

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 
-from keras_snapshot.ground import internals
+from keras_snapshot.ground import backend, internals
 from keras_snapshot.training.cyclic_schedule import CyclicSchedule
 
 
@@ -22,22 +23,24 @@ class InstalledRate:
     def __init__(self, optimizer: keras.Optimizer, schedule: CyclicSchedule, step: int) -> None:
         self._optimizer = optimizer
         self._schedule = schedule
+        self._thread = threading.get_ident()
         self._variable = internals.rate_source(optimizer)
         # One of several optimizers may have a count of its own.
         self._lag = step - int(keras.ops.convert_to_numpy(optimizer.iterations))
 
     def __call__(self) -> Any:
+        if not backend.torch_is_compiling() and not internals.is_fitting(self._thread):
+            return self._variable  # The run was interrupted.
         step = self._optimizer.iterations
         return self._schedule(step + self._lag if self._lag else step)
 
     def assign(self, rate: float) -> None:
         """Keras calls this for `optimizer.learning_rate = rate`."""
-        if internals.running_fit():
+        if internals.is_fitting(self._thread):
             raise ValueError(
                 "The learning rate cannot be set while SnapshotCheckpoint runs it in cycles. "
                 "Remove the callback that sets it, or pass `save_at_steps` to leave the rate alone."
             )
-        internals.set_rate_source(self._optimizer, self._variable)  # The run was interrupted.
         self._variable.assign(rate)
 
     def install(self, changes: contextlib.ExitStack) -> None:
@@ -65,7 +68,7 @@ class InstalledRate:
         finally:
             source = internals.rate_source(optimizer)
             internals.set_rate_source(optimizer, self._variable)
-            if source is not self and source is not self._variable:
+            if source is not self:
                 optimizer.learning_rate = source  # A schedule that was set after an interruption.
 
 

@@ -56,20 +56,17 @@ def forget(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> None:
             continue
         # A new optimizer shows where state starts, which is not at zero for all of them.
         new = leaf.from_config({**leaf.get_config(), "learning_rate": 1.0})
+        shared = set(map(id, new.variables))  # The count and the rate.
         new.build([known[place] for place in places])
-        for name, starts in vars(new).items():
-            state = vars(leaf).get(name)
-            if isinstance(starts, dict):  # By the weight's path.
-                pairs = [(state.get(key), start) for key, start in starts.items()] if state else []
-            elif isinstance(state, list) and not name.endswith("variables"):  # One for each weight.
-                pairs = [
-                    (state[place], start) for place, start in zip(places, starts, strict=False)
-                ]
-            else:
-                continue
-            for variable, start in pairs:
-                if isinstance(start, keras.Variable):
-                    variable.assign(start.value)
+        slots = set(map(id, new.variables)) - shared
+        for name, starts in internals.own_attributes(new).items():
+            # State is kept in lists with an entry for each weight, or in dicts by its path.
+            if isinstance(starts, list) and len(starts) == len(places):
+                starts = dict(zip(places, starts, strict=True))
+            if isinstance(starts, dict) and not shared & set(map(id, starts.values())):
+                for key, start in starts.items():
+                    if id(start) in slots:
+                        vars(leaf)[name][key].assign(start.value)
         for place, average in enumerate(internals.moving_averages(leaf)):
             if id(known[place]) in wanted and average is not None:
                 average.assign(keras.ops.copy(known[place].value))

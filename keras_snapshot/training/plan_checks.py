@@ -33,7 +33,14 @@ def check_control(request: Request, steps: list[int], fit: FitCall) -> None:
 
 
 def check_new_run(request: Request, steps: list[int], fit: FitCall) -> None:
-    """Refuse a new run whose steps lie behind the optimizer, or that has mistaken their unit."""
+    """Make every check of a run that begins with `fit`."""
+    _check_range(request, steps, fit)
+    check_control(request, steps, fit)
+    _warn_of_mismatch(request, steps, fit)
+
+
+def _check_range(request: Request, steps: list[int], fit: FitCall) -> None:
+    """Refuse a run whose steps lie behind the optimizer, or that has mistaken their unit."""
     now, end, last = fit.first_step, steps[-1], fit.last_step
     if request.save_at_steps is not None:
         if steps[0] <= now:
@@ -58,7 +65,7 @@ def check_new_run(request: Request, steps: list[int], fit: FitCall) -> None:
         )
 
 
-def warn_of_mismatch(request: Request, steps: list[int], fit: FitCall) -> None:
+def _warn_of_mismatch(request: Request, steps: list[int], fit: FitCall) -> None:
     """Say so if a new run's plan and its `fit` call cover different steps.
 
     This is no error, since a plan may be spread over several calls.

@@ -10,55 +10,69 @@ import keras
 import numpy as np
 
 from keras_snapshot.ground import architecture, internals, signature
+from keras_snapshot.ground.signature import Signature
 from keras_snapshot.store.manifest import Manifest, Snapshot
 from keras_snapshot.store.run_directory import RunDirectory
 from keras_snapshot.training import optimizers
+from keras_snapshot.training.request import Request
 
 
 class Recorder:
-    """Writes the snapshots of one run."""
+    """Writes the snapshots of one run.
+
+    Whatever the directory held is left alone until the model has shown that it can take a step.
+    """
 
     def __init__(
-        self, directory: RunDirectory, manifest: Manifest, weights_only: bool, output_kinds: Any
+        self,
+        directory: RunDirectory,
+        manifest: Manifest,
+        earlier: Manifest | None,
+        request: Request,
     ) -> None:
         self.manifest = manifest
         self._directory = directory
-        self._weights_only = weights_only
-        self._output_kinds = output_kinds
-        self._inputs_seen: list[Any] = []
+        self._earlier = earlier
+        self._request = request
+        self._called: Signature | None = None
         self._watch = contextlib.ExitStack()
+        self._is_open = False
 
     def prepare(self, model: keras.Model, changes: contextlib.ExitStack) -> None:
-        """Check that `model` can be saved, and describe it or arrange to learn its inputs."""
-        if not self._weights_only:
+        """Before the first step, check that `model` can be saved and the directory written."""
+        if not self._request.save_weights_only:
             _check_has_config(model)
-        if not signature.is_graph(model) and self.manifest.signature is None:
-            changes.enter_context(self._watch)
-            self._watch.enter_context(signature.watching_inputs(model, self._inputs_seen))
-        self.describe(model)
-
-    def describe(self, model: keras.Model) -> None:
-        """Enter the model in the manifest, as soon as its inputs are known."""
-        if self.manifest.signature is not None:
-            return
         if signature.is_graph(model):
-            inputs = signature.declared_inputs(model)
-        elif self._inputs_seen:
-            inputs = self._inputs_seen[0]
+            self._note_call(Signature.of_graph(model))
         else:
+            changes.enter_context(self._watch)
+            self._watch.enter_context(signature.watching_calls(model, self._note_call))
+        self._directory.check_writable()
+
+    def open(self, model: keras.Model) -> None:
+        """Enter the run in the directory, in place of what it replaces."""
+        if self._is_open:
             return
         self._watch.close()
-        self.manifest.architecture = architecture.describe(model)
-        found = signature.Signature.read(model, inputs, model.loss, self._output_kinds)
-        self.manifest.signature = found.to_json()
+        if not model.built:
+            raise ValueError(
+                "SnapshotCheckpoint cannot save a model that training never calls. Give the model "
+                "a `call` method, and build it before `fit`."
+            )
+        manifest = self.manifest
+        manifest.architecture = manifest.architecture or architecture.describe(model)
+        if manifest.signature is None and (found := self._signature(model)):
+            manifest.signature = found.with_kinds(model.loss, self._request.output_kinds).to_json()
+        self._directory.write(manifest)
+        if self._earlier:
+            self._directory.remove_unlisted(self._earlier, keep=manifest.snapshots)
+        self._is_open = True
 
     def save(
         self, model: keras.Model, cycle: int, step: int, epoch: int, logs: dict[str, Any]
     ) -> Snapshot | None:
         """Save a snapshot, unless a weight is not finite."""
-        self.describe(model)
-        self._watch.close()
-        self.manifest.architecture = self.manifest.architecture or architecture.describe(model)
+        self.open(model)
         with optimizers.finalized(model), _without_lambda_warnings():
             broken = next((weight for weight in model.weights if not _is_finite(weight)), None)
             if broken is not None:
@@ -75,7 +89,7 @@ class Recorder:
                 step=step,
                 epoch=epoch,
                 metrics=_scalars(logs),
-                weights_only=self._weights_only,
+                weights_only=self._request.save_weights_only,
             )
 
     def complete_metrics(self, logs: dict[str, Any]) -> None:
@@ -83,6 +97,18 @@ class Recorder:
         metrics = _scalars(logs)
         if metrics != self.manifest.snapshots[-1].metrics:
             self._directory.set_last_metrics(self.manifest, metrics)
+
+    def _note_call(self, called: Signature) -> None:
+        called.with_kinds(output_kinds=self._request.output_kinds)  # Raises at a wrong name.
+        self._called = self._called or called
+
+    def _signature(self, model: keras.Model) -> Signature | None:
+        if signature.is_graph(model):  # Perhaps only since its first step.
+            return Signature.of_graph(model)
+        called = self._called
+        return called and called.with_activations(
+            signature.traced_activations(model, called.inputs)
+        )
 
 
 def _check_has_config(model: keras.Model) -> None:
@@ -106,7 +132,11 @@ def _without_lambda_warnings() -> contextlib.ExitStack:
 
 
 def _is_finite(weight: keras.Variable) -> bool:
-    return not keras.backend.is_float_dtype(weight.dtype) or bool(np.isfinite(weight.numpy()).all())
+    if not keras.backend.is_float_dtype(weight.dtype):
+        return True
+    values = weight.numpy()
+    # An attention mask may be kept as a constant with minus infinity in it.
+    return bool(np.isfinite(values).all() or (not weight.trainable and (values < np.inf).all()))
 
 
 def _scalars(logs: dict[str, Any]) -> dict[str, float | None]:

@@ -61,6 +61,24 @@ def _why_not_a_resume(
         same_plan = False
     if not same_plan:
         return "its schedule or its steps differ from those of this fit"
+    if not restored and (finished or request.save_at_steps is None) and _overruns(fit, earlier):
+        epoch = plan.first_epoch + (fit.first_batch - plan.first_batch) // (
+            fit.steps_per_epoch or 1
+        )
+        return (
+            f"it would go on to step {fit.last_step}, and that run ends at step "
+            f"{plan.snapshot_steps[-1]} (if it should resume, pass initial_epoch={epoch} to fit)"
+        )
     if earlier.architecture and (found := architecture.difference(earlier.architecture, model)):
         return f"this model is not that run's: {found}"
     return None
+
+
+def _overruns(fit: FitCall, earlier: Manifest) -> bool:
+    """Whether `fit` brings a budget of its own, and not just what the earlier run had left."""
+    if fit.last_step is None:
+        return False
+    end = max(as_first_called(fit, earlier).last_step or 0, earlier.plan.snapshot_steps[-1])
+    # A model that was saved in mid-epoch replays that epoch.
+    replayed = (fit.steps_per_epoch or 0) * (fit.first_epoch > earlier.plan.first_epoch)
+    return (fit.last_step - end) * fit.batches_per_update > replayed

@@ -18,10 +18,7 @@ from keras_snapshot.training.request import Request
 
 
 class Run:
-    """Begins a run or resumes one, and saves each snapshot when it is due.
-
-    The directory is not touched until every check has passed.
-    """
+    """Begins a run or resumes one, and saves each snapshot when it is due."""
 
     def __init__(
         self,
@@ -41,13 +38,11 @@ class Run:
         self._may_skip = optimizers.may_skip_steps(model.optimizer)
         if manifest is None:
             plan_checks.check_new_run(request, steps, fit)
-        if manifest is None or not self._may_skip:
-            plan_checks.check_control(request, steps, fit)
-        if manifest is None:
-            plan_checks.warn_of_mismatch(request, steps, fit)
             manifest = Manifest(
                 plan, objectives.to_json(objectives.of_model(model)), restarts.new_seed()
             )
+        elif not self._may_skip:
+            plan_checks.check_control(request, steps, fit)
 
         # A model that `fit` builds can be checked only after its first step.
         self._unchecked_choice = plan.reinitialize
@@ -57,7 +52,7 @@ class Run:
         saved = {snapshot.cycle for snapshot in manifest.snapshots}
         ahead = [(cycle, step) for cycle, step in enumerate(steps, 1) if step >= fit.first_step]
         self.progress = Progress(fit, [pair for pair in ahead if pair[0] not in saved])
-        self._recorder = Recorder(store, manifest, request.save_weights_only, request.output_kinds)
+        self._recorder = Recorder(store, manifest, earlier, request)
         self._last_saved_at = -1  # A count of executions.
         self.epoch = fit.first_epoch  # The one under way.
         # The cycle that has just ended. A backup made at its end holds the weights before a redraw.
@@ -69,9 +64,6 @@ class Run:
         self._changes.callback(installed_rate.retrace, model)
         installed_rate.undo_at_next_fit(model, self._changes)
         self._recorder.prepare(model, self._changes)
-        store.write(manifest)
-        if earlier:
-            store.remove_unlisted(earlier, keep=manifest.snapshots)
         for leaf, schedule in zip(optimizers.leaves(model.optimizer), schedules, strict=False):
             installed_rate.InstalledRate(leaf, schedule, fit.first_step).install(self._changes)
         installed_rate.retrace(model)
@@ -81,9 +73,9 @@ class Run:
 
         `next_batch` is the number, within its epoch, of a batch that is about to run.
         """
-        self._recorder.describe(model)
-        self._check_restart(model)
         batches = optimizers.batches_seen(model.optimizer)
+        if self.progress.executions == 1:
+            self._after_first_execution(model, batches)
         cycle = self.progress.take_due(batches, about_to_run=next_batch is not None)
         if cycle is None:
             return None
@@ -129,6 +121,15 @@ class Run:
                 f"{cause}, and this fit ended at step {self._step(model)}.",
                 stacklevel=2,
             )
+
+    def _after_first_execution(self, model: keras.Model, batches: int) -> None:
+        if batches == self.progress.fit.first_batch and not self._may_skip:
+            raise ValueError(
+                "SnapshotCheckpoint follows `model.optimizer`, which this model's `train_step` "
+                "does not use. Pass the optimizer that should cycle to `keras.Model.compile`."
+            )
+        self._check_restart(model)
+        self._recorder.open(model)
 
     def _check_restart(self, model: keras.Model) -> None:
         if self._unchecked_choice is not None and model.built:

@@ -170,6 +170,12 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
             raise ValueError("A fit can have only one SnapshotCheckpoint. Remove the others.")
         setters = (keras.callbacks.ReduceLROnPlateau, keras.callbacks.LearningRateScheduler)
         for other in callbacks:
+            backs_up = isinstance(other, keras.callbacks.BackupAndRestore)
+            if backs_up and other.delete_checkpoint and self._store.lies_in(other.backup_dir):
+                raise ValueError(
+                    f"BackupAndRestore deletes '{other.backup_dir}' when training ends, and with "
+                    f"it the snapshots in '{self._store}'. Give it a directory of its own."
+                )
             if isinstance(other, setters) and self._request.save_at_steps is None:
                 raise ValueError(
                     f"{type(other).__name__} sets the learning rate, which SnapshotCheckpoint runs "

@@ -67,6 +67,28 @@ def test_it_is_a_layer_of_a_larger_model(tmp_path):
     assert_close(keras.saving.load_model(tmp_path / "model.keras").predict(X, verbose=0), expected)
 
 
+def test_its_symbolic_output_is_the_ensembles():
+    ensemble = ks.SnapshotEnsemble([classifier(), classifier()])
+    doubled = keras.Model(ensemble.input, ensemble.output * 2)
+    assert_close(doubled.predict(X, verbose=0), 2 * ensemble.predict(X, verbose=0))
+
+
+def test_ensembles_can_be_pooled(tmp_path):
+    members = [classifier() for _ in range(4)]
+    pooled = ks.SnapshotEnsemble(
+        [ks.SnapshotEnsemble(members[:2]), ks.SnapshotEnsemble(members[2:])]
+    )
+    pooled.save(tmp_path / "pooled.keras")
+    expected = ks.SnapshotEnsemble(members).predict(X, verbose=0)
+    assert_close(keras.saving.load_model(tmp_path / "pooled.keras").predict(X, verbose=0), expected)
+
+
+def two_heads(*names, keyed=False):
+    inputs = keras.Input((4,))
+    heads = {name: keras.layers.Dense(1, name=name)(inputs) for name in names}
+    return keras.Model(inputs, heads if keyed else list(heads.values()))
+
+
 def test_penalties_are_averaged_and_not_summed():
     case = CASES["custom, adapted and regularized"]
     model = case.build()
@@ -168,6 +190,9 @@ def test_member_weights_are_scaled_and_saved(tmp_path):
         (lambda: "run", {}, "from_directory"),
         (lambda: ["a.keras"], {}, "Member 0 must be a Keras model"),
         (lambda: [classifier(units=1), classifier()], {}, "same inputs and outputs"),
+        (lambda: [classifier(None), classifier()], {}, "final activations"),
+        (lambda: [two_heads("a", "b"), two_heads("b", "a")], {}, "the orders"),
+        (lambda: [two_heads("a", "b", keyed=True), two_heads("b", "c", keyed=True)], {}, "'c'"),
         (lambda: [classifier()], {"member_weights": [1, 1]}, "each of the 1 members"),
         (lambda: [classifier()], {"member_weights": [0]}, "not all of them zero"),
         (lambda: [classifier()], {"member_weights": [-1]}, "zero or more"),

@@ -160,6 +160,7 @@ def test_a_model_with_no_config_needs_weights_alone(run):
         assert_close(load(run, model=model)(X), expected)
     assert_close(trained.get_weights(), before)
     head = build().head
+    head.trainable = False
     with pytest.raises(ValueError, match="would overwrite the last"):
         load(run, model=lambda: NoConfig(head))
 
@@ -225,6 +226,7 @@ def test_a_subclassed_model_of_strings(run, tmp_path):
     model = ReadsText()
     adapted(model.vectorizer, TEXTS)
     expected = expected_mean(model, run, TEXTS)
+    assert_close(load(run, custom_objects={"ReadsText": ReadsText})(TEXTS), expected)
     ensemble = load(run, model=model)
     assert_close(ensemble.predict(TEXTS, verbose=0), expected)
     ensemble.save(tmp_path / "ensemble.keras")

@@ -42,7 +42,7 @@ def test_a_plain_fit_has_the_users_rate_again(trained):
 
 
 def test_the_rate_can_be_set_again(trained):
-    trained.optimizer.learning_rate = 0.01
+    trained.optimizer.learning_rate = trained.optimizer.learning_rate * 0.1
     assert moved(trained) == pytest.approx(0.04, rel=1e-4)
 
 

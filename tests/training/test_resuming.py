@@ -137,3 +137,43 @@ def test_a_run_with_no_snapshot_gives_way(run):
     script(run, crash=2)
     drive(odometer(), 4, 1, checkpoint(run, 2))
     assert_snapshots(run, equation_2(0.1, 4, 2), [2, 4])
+
+
+def test_another_warmed_up_model_does_not_resume_a_run(run):
+    script(run)
+    before, other = contents(run), odometer()
+    drive(other, 5, 2)
+    with pytest.raises(ValueError, match="initial_epoch=2"):
+        drive(other, 5, 4, checkpoint(run, 4))
+    assert contents(run) == before
+
+
+@pytest.mark.parametrize("epochs", [1, 4])
+def test_an_interrupted_cell_that_is_run_again_plans_afresh(run, epochs):
+    model, batches = odometer(), 20 // epochs
+    with pytest.raises(CrashError):
+        drive(model, batches, epochs, checkpoint(run, 4, overwrite=True), crash_after(18))
+    model.set_weights([ones(1) * 0])
+    drive(model, batches, epochs, checkpoint(run, 4, overwrite=True))
+    assert_snapshots(run, equation_2(0.1, 20, 4), [23, 28, 33, 38], first_step=18)
+
+
+def test_a_fit_whose_first_step_fails_overwrites_nothing(run):
+    script(run)
+    before, model = contents(run), odometer()
+
+    def fail(*_):
+        raise CrashError
+
+    model.train_step = fail
+    with pytest.raises(CrashError):
+        drive(model, 5, 2, checkpoint(run, overwrite=True))
+    assert contents(run) == before
+
+
+@pytest.mark.parametrize("inside", [".", "snapshots"])
+def test_a_backup_that_would_delete_the_run_is_refused(run, inside):
+    with pytest.raises(ValueError, match="a directory of its own"):
+        drive(odometer(), 5, 1, keras.callbacks.BackupAndRestore(run), checkpoint(run / inside))
+    drive(odometer(), 5, 1, keras.callbacks.BackupAndRestore(run / "backup"), checkpoint(run))
+    assert len(saved(run, "file")) == 5

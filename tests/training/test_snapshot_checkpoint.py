@@ -227,3 +227,21 @@ def test_setting_the_rate_in_mid_run_is_an_error(run):
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         ks.SnapshotCheckpoint(**{"directory": "run", **options})
+
+
+def test_a_constant_mask_may_be_infinite(run):
+    mask = keras.layers.Dense(
+        1, kernel_initializer=keras.initializers.Constant(-np.inf), trainable=False
+    )
+    model = keras.Sequential([keras.Input((1,)), mask, keras.layers.ReLU(), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    drive(model, 5, 1, checkpoint(run, save_weights_only=True))
+    assert len(saved(run, "file")) == 5
+
+
+def test_an_optimizer_that_never_steps_is_reported_at_once(run):
+    model = odometer()
+    on_jax = keras.backend.backend() == "jax"
+    model.train_step = (lambda state, data: ({}, state)) if on_jax else (lambda data: {})
+    with pytest.raises(ValueError, match="`train_step` does not use"):
+        drive(model, 500, 1, checkpoint(run), crash_after(3))
