@@ -1,5 +1,6 @@
-"""What has to differ by backend. Each backend is imported only when it is the one in use."""
+"""What has to differ by backend. Keras has already imported the one that is in use."""
 
+import sys
 from typing import Any
 
 import keras
@@ -9,19 +10,19 @@ _BACKEND: str = keras.backend.backend()
 
 def torch_is_compiling() -> bool:
     """Whether `torch.compile` is reading the code, which must then keep to tensor operations."""
-    if _BACKEND != "torch":
-        return False
-    import torch
-
-    return bool(torch.compiler.is_compiling())
+    return _BACKEND == "torch" and bool(sys.modules["torch"].compiler.is_compiling())
 
 
 def step_on_host(step: Any) -> int | None:
-    """The value of a step counter where training runs one operation at a time, else `None`."""
-    if _BACKEND != "torch" or torch_is_compiling():
-        return None
+    """The value of a step counter, or `None` while it is being traced and has none."""
     value = step.value if isinstance(step, keras.Variable) else step
-    return int(value) if keras.ops.is_tensor(value) and not value.ndim else None
+    if getattr(value, "shape", None) != () or torch_is_compiling():
+        return None
+    if _BACKEND == "jax" and isinstance(value, sys.modules["jax"].core.Tracer):
+        return None
+    if _BACKEND == "tensorflow" and not sys.modules["tensorflow"].executing_eagerly():
+        return None
+    return int(value)
 
 
 def losses_read_hidden_logits() -> bool:
