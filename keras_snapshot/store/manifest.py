@@ -45,7 +45,7 @@ class Snapshot:
 
 @dataclasses.dataclass
 class Manifest:
-    """One run. `signature` and `architecture` are `None` until the model has been built."""
+    """One run. `signature` and `architecture` are filled in once the model has taken a step."""
 
     plan: Plan
     objectives: dict[str, Any]
