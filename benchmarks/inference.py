@@ -1,6 +1,7 @@
 """Five snapshots as a SnapshotEnsemble, against a hand-made `keras.layers.Average` model."""
 
 import argparse
+import gc
 import statistics
 import tempfile
 import time
@@ -34,9 +35,12 @@ def by_hand(run):
 def compare(task, ours, theirs, seconds):
     """Alternate two functions, and print their median times."""
     ours(), theirs()
+    slow = task in ("load", "save", "export")
     times, deadline = ([], []), time.perf_counter() + seconds
     while len(times[0]) < 3 or time.perf_counter() < deadline:
         for function, record in zip((ours, theirs), times, strict=True):
+            if slow:  # Or the garbage of one would be collected in the other's time.
+                gc.collect()
             start = time.perf_counter()
             function()
             record.append(time.perf_counter() - start)

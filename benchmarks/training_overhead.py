@@ -1,6 +1,7 @@
 """What SnapshotCheckpoint adds to a plain `fit`, on the backend in KERAS_BACKEND.
 
 The two fits run in one process and take turns, an epoch each, so that both meet the same machine.
+The fit that goes first can be 2% faster for that alone, so a second round swaps them.
 """
 
 import argparse
@@ -73,27 +74,30 @@ class Turns(keras.callbacks.Callback):
 
 
 def side_by_side(size, epochs, callbacks):
-    """The seconds of each epoch, compilation included, without and with `callbacks`."""
-    first, second = threading.Semaphore(1), threading.Semaphore(0)
+    """The seconds of each epoch, compilation included, for two lists of `callbacks`."""
+    turns = threading.Semaphore(1), threading.Semaphore(0)
     fits = training(size), training(size)
     with ThreadPoolExecutor(2) as pool:
-        plain = pool.submit(Turns(first, second).run, fits[0], epochs)
-        other = pool.submit(Turns(second, first).run, fits[1], epochs, *callbacks)
-    return plain.result(), other.result()
+        first = pool.submit(Turns(*turns).run, fits[0], epochs, *callbacks[0])
+        second = pool.submit(Turns(*turns[::-1]).run, fits[1], epochs, *callbacks[1])
+    return first.result(), second.result()
 
 
-def time_it(size, seconds, control, folder):
-    alone = threading.Semaphore(0)
-    alone.release()
+def time_it(size, options, folder):
+    alone = threading.Semaphore(1)
     trial = Turns(alone, alone).run(training(size), 4)  # This warms the libraries up, too.
-    epochs = 5 * max(round((seconds - trial[0]) / min(trial[1:]) / 5), 2)
-    callbacks = [] if control else [ks.SnapshotCheckpoint(folder / "run", 5, verbose=0)]
-    plain, other = side_by_side(size, epochs, callbacks)
-    step = statistics.median(b / a for a, b in zip(plain[1:], other[1:], strict=True))
+    epochs = 5 * max(round((options.seconds - trial[0]) / min(trial[1:]) / 5), 2)
+    steps, runs = [], []
+    for order in (1, -1)[: options.rounds]:
+        snapshots = ks.SnapshotCheckpoint(folder / "run", 5, overwrite=True, verbose=0)
+        callbacks = [[], [] if options.control else [snapshots]]
+        plain, other = side_by_side(size, epochs, callbacks[::order])[::order]
+        steps.append(statistics.median(b / a for a, b in zip(plain[1:], other[1:], strict=True)))
+        runs.append(sum(other) / sum(plain))
     milliseconds = 1000 * statistics.median(plain) / STEPS_PER_EPOCH[size]
-    print(f"  step: {step:.3f} times {milliseconds:.2f} ms")
-    print(f"  run:  {sum(other) / sum(plain):.3f} times {sum(plain):.0f} s")
-    if not control:
+    print(f"  step: {statistics.geometric_mean(steps):.3f} times {milliseconds:.2f} ms")
+    print(f"  run:  {statistics.geometric_mean(runs):.3f} times {sum(plain):.0f} s")
+    if not options.control:
         build(size).save(folder / "uncompiled.keras")
         largest = max(path.stat().st_size for path in (folder / "run").glob("*.keras"))
         reference = (folder / "uncompiled.keras").stat().st_size
@@ -112,6 +116,7 @@ def main():
     parser.add_argument("what", choices=["time", "memory"])
     parser.add_argument("--sizes", nargs="+", choices=STEPS_PER_EPOCH, default=["tiny", "large"])
     parser.add_argument("--seconds", type=float, default=60, help="of each timed fit")
+    parser.add_argument("--rounds", type=int, choices=[1, 2], default=2)
     parser.add_argument("--control", action="store_true", help="two plain fits, to show the noise")
     parser.add_argument("--num-snapshots", type=int, help="measure memory for this one alone")
     options = parser.parse_args()
@@ -122,7 +127,7 @@ def main():
                 continue
             print(f"{keras.backend.backend()}, {size}", flush=True)
             if options.what == "time":
-                time_it(size, options.seconds, options.control, Path(folder))
+                time_it(size, options, Path(folder))
                 continue
             for count in (0, 2, 20):
                 command = [sys.executable, __file__, "memory", "--sizes", size, "--num-snapshots"]
