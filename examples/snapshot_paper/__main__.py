@@ -1,6 +1,7 @@
 """Train one method on one data set, and write OUT/result.json."""
 
 import argparse
+import importlib
 import json
 import os
 import platform
@@ -70,13 +71,14 @@ def judge(ensemble, x, y):
 
 def hardware():
     backend = keras.backend.backend()
-    if backend == "jax":
-        import jax
-
-        if jax.default_backend() != "cpu":
-            return jax.devices()[0].device_kind
-    devices = [name for name in keras.distribution.list_devices() if "cpu" not in name.lower()]
-    return ", ".join(devices) or f"{os.cpu_count()} {platform.machine()} CPU cores"
+    library = importlib.import_module(backend)
+    if backend == "jax" and library.default_backend() != "cpu":
+        return library.devices()[0].device_kind
+    if backend == "torch" and library.cuda.is_available():
+        return library.cuda.get_device_name()
+    if backend == "tensorflow" and (gpus := library.config.list_physical_devices("GPU")):
+        return library.config.experimental.get_device_details(gpus[0])["device_name"]
+    return f"{os.cpu_count()} {platform.machine()} CPU cores"
 
 
 def main():

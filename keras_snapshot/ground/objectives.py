@@ -43,7 +43,7 @@ def to_json(objectives: dict[str, Any]) -> dict[str, Any]:
     return {name: nests.to_json(value, _encode) for name, value in objectives.items()}
 
 
-def from_json(data: dict[str, Any], model: Any) -> dict[str, Any]:
+def from_json(data: dict[str, Any], model: Any, several_outputs: bool) -> dict[str, Any]:
     """Undo `to_json`. A metric that cannot be rebuilt is left out, with a warning.
 
     Where Keras cannot rebuild an argument, that of `model` serves, if it was compiled alike.
@@ -60,7 +60,7 @@ def from_json(data: dict[str, Any], model: Any) -> dict[str, Any]:
         if lost := _missing(objectives.get(name)):
             message = f"Keras cannot rebuild the metric {lost}, so `evaluate` omits it. {advice}"
             warnings.warn(message, stacklevel=2)
-            objectives[name] = _without_missing(objectives[name], outermost=True)
+            objectives[name] = _without_missing(objectives[name], keep_places=several_outputs)
     return objectives
 
 
@@ -86,11 +86,11 @@ def _missing(nest: Any) -> str:
     return ", ".join(f"'{leaf}'" for leaf in keras.tree.flatten(nest) if isinstance(leaf, _Missing))
 
 
-def _without_missing(nest: Any, outermost: bool = False) -> Any:
+def _without_missing(nest: Any, keep_places: bool = False) -> Any:
     if isinstance(nest, dict):
         return {key: _without_missing(value) for key, value in nest.items()}
     if isinstance(nest, list | tuple):
         # The outermost list may have one entry for each output, so its places are kept.
-        kept = [entry for entry in nest if outermost or not isinstance(entry, _Missing)]
+        kept = [entry for entry in nest if keep_places or not isinstance(entry, _Missing)]
         return [_without_missing(entry) for entry in kept]
     return [] if isinstance(nest, _Missing) else nest

@@ -298,8 +298,10 @@ class SnapshotEnsemble(keras.Model):
         self._compile_from_json(config, fallback=None)
 
     def _compile_from_json(self, data: dict[str, Any], fallback: Any) -> None:
+        known = self._notes.signature
+        several_outputs = known is None or len(known.outputs) > 1
         try:
-            self.compile(optimizer=None, **objectives.from_json(data, fallback))
+            self.compile(optimizer=None, **objectives.from_json(data, fallback, several_outputs))
         except objectives.LossUnavailableError as error:
             self._notes.loss_problem = str(error)
 

@@ -19,6 +19,7 @@ from tests.helpers import (
     train,
 )
 from tests.models.zoo import (
+    CASES,
     SPARSE,
     TEXTS,
     Subclassed,
@@ -50,14 +51,14 @@ class NoConfig(keras.Model):
 class NoConfigLayer(layers.Layer):
     def __init__(self, inner):
         super().__init__()
-        self.parts = {"inner": [inner]}
+        self.parts = {"inner": inner}
 
     def build(self, input_shape):
-        self.parts["inner"][0].build(input_shape)
+        self.parts["inner"].build(input_shape)
         self.shift = self.add_weight(shape=(4,))
 
     def call(self, inputs):
-        return self.parts["inner"][0](inputs) + self.shift
+        return self.parts["inner"](inputs) + self.shift
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -263,3 +264,11 @@ def test_a_metric_that_cannot_be_rebuilt_is_left_out(run):
     with pytest.warns(UserWarning, match="cannot rebuild the metric 'my_loss'"):
         ensemble = load(run)
     assert set(ensemble.evaluate(X, Y, verbose=0, return_dict=True)) == {"loss", "accuracy"}
+
+
+def test_a_lost_metric_leaves_the_other_outputs_metrics_in_place(run):
+    case = CASES["lists"]
+    train(case.build(), run, case.x, case.y, case.loss, metrics=[my_loss, "mae"])
+    with pytest.warns(UserWarning, match="'my_loss'"):
+        found = load(run).evaluate(case.x, case.y, verbose=0, return_dict=True)
+    assert set(found) == {"loss", "label_loss", "amount_loss", "amount_mae"}

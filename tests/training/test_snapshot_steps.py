@@ -215,10 +215,10 @@ def test_mixed_float16_gives_every_snapshot(run):
     model = classifier()
     model.compile(SGD(0.1), "sparse_categorical_crossentropy")
     x, y = blobs(64)
-    model.fit(x * 20, y, batch_size=4, epochs=3, verbose=0, callbacks=[checkpoint(run, 3)])
+    model.fit(x * 20, y, batch_size=4, epochs=6, verbose=0, callbacks=[checkpoint(run, 3)])
     taken = int(model.optimizer.iterations.numpy())
-    assert taken < 48
-    assert saved(run, "step") == [16, 32, taken]
+    assert taken < 96
+    assert saved(run, "step") == [32, 64, taken]
 
 
 @pytest.mark.parametrize("swap", [False, True])
