@@ -16,12 +16,12 @@ def torch_is_compiling() -> bool:
 def step_on_host(step: Any) -> int | None:
     """The value of a step counter, or `None` while it is being traced and has none."""
     value = step.value if isinstance(step, keras.Variable) else step
-    if getattr(value, "shape", None) != () or torch_is_compiling():
+    if not keras.ops.is_tensor(value) or value.shape != () or torch_is_compiling():
         return None
     if _BACKEND == "jax" and isinstance(value, sys.modules["jax"].core.Tracer):
         return None
-    if _BACKEND == "tensorflow" and not sys.modules["tensorflow"].executing_eagerly():
-        return None
+    if _BACKEND == "tensorflow":  # A mirrored variable is no number until it has been read.
+        return int(value.numpy()) if sys.modules["tensorflow"].executing_eagerly() else None
     return int(value)
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import keras_snapshot as ks
 from tests.helpers import (
+    ROOT,
     assert_snapshots,
     blobs,
     checkpoint,
@@ -20,6 +21,7 @@ from tests.helpers import (
     odometer,
     ones,
     opened,
+    python,
     saved,
 )
 
@@ -276,3 +278,19 @@ def test_each_of_several_optimizers_cycles_from_its_own_rate(run):
     assert_snapshots(run, equation_2(0.1, 8, 2), [4, 8])
     assert -model.get_weights()[1].item() == pytest.approx(sum(equation_2(0.01, 8, 2)))
     assert history["learning_rate_b"][0] == pytest.approx(0.01)
+
+
+@pytest.mark.backends("tensorflow")
+def test_replicas_that_trace_in_their_own_threads_follow_the_cycles(run):
+    program = """
+import sys
+import tensorflow as tf
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+from tests.helpers import checkpoint, odometer, ones
+with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    model = odometer()
+model.fit(ones(16), ones(16), 4, epochs=2, verbose=0, callbacks=[checkpoint(sys.argv[1], 2)])
+"""
+    python("-c", program, run, cwd=ROOT)
+    assert_snapshots(run, equation_2(0.1, 8, 2), [4, 8])
