@@ -39,7 +39,7 @@ def parse_options():
     add("--augment", action=argparse.BooleanOptionalAction, default=True, help="crop and flip")
     add("--validation", type=int, default=0, help="judge on this many training images, not on test")
     add("--verbose", type=int, default=2, help="as for fit")
-    add = parser.add_argument_group("the recipe of --method best").add_argument
+    add = parser.add_argument_group("the recipe under trial, for --method best").add_argument
     add("--first-cycle", type=float, default=0.5, help="its share of the run")
     add("--reinitialize", type=int, default=6, help="last layers to redraw at each restart")
     add("--restart-peak", type=float, default=1, help="later peaks, as a multiple of the first")
