@@ -1,5 +1,6 @@
 """Models, data and independent formulas that the tests share."""
 
+import importlib.util
 import json
 import math
 import os
@@ -13,6 +14,8 @@ import numpy as np
 import keras_snapshot as ks
 
 ROOT = Path(__file__).parent.parent
+HAS_TENSORFLOW = importlib.util.find_spec("tensorflow") is not None
+CAN_EXPORT = HAS_TENSORFLOW and keras.backend.backend() != "torch"
 
 
 def equation_2(peak, total, cycles):

@@ -1,19 +1,16 @@
 """The Python in the README and the manual runs, page by page and in order."""
 
-import importlib.util
 import re
 
-import keras
 import pytest
 
-from tests.helpers import ROOT, blobs, classifier
+from tests.helpers import CAN_EXPORT, ROOT, blobs, classifier
 
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if "```python" in page.read_text()
 ]
-CAN_EXPORT = keras.backend.backend() != "torch" and importlib.util.find_spec("tensorflow")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

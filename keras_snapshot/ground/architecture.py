@@ -10,6 +10,8 @@ import keras
 
 from keras_snapshot.ground import internals
 
+Description = list[dict[str, Any]]
+
 # These may differ between two builds of one architecture, or between training and serving.
 _IGNORED = {"name", "trainable", "dtype", "seed", "build_input_shape", "idf_weights"}
 # These are described apart, in a form that does not depend on names or on how they were given.
@@ -17,16 +19,16 @@ _IGNORED |= {"input_layers", "output_layers", "vocabulary", "vocabulary_size"}
 _LONGEST_LIST = 16
 
 
-def describe(model: keras.Model) -> list[dict[str, Any]]:
+def describe(model: keras.Model) -> Description:
     """One entry for each layer of a built model, as plain data."""
     with warnings.catch_warnings(action="ignore"):  # Keras warns at each lambda that it meets.
         layers = [_describe_layer(layer) for layer in internals.all_layers(model)]
     layers[0]["weight shapes"] = [list(weight.shape) for weight in model.weights]
-    plain: list[dict[str, Any]] = json.loads(json.dumps(layers))
+    plain: Description = json.loads(json.dumps(layers))
     return plain
 
 
-def difference(expected: list[dict[str, Any]], model: keras.Model) -> str | None:
+def difference(expected: Description, model: keras.Model) -> str | None:
     """The first way in which `model` is not the model described, or `None`."""
     actual = describe(model)
     if len(actual) != len(expected):
@@ -50,14 +52,18 @@ def is_described_by_defaults(layer: keras.Layer) -> bool:
     return isinstance(layer, keras.Model) and type(layer).get_config is keras.Model.get_config
 
 
-def _describe_layer(layer: keras.Layer) -> dict[str, Any]:
-    try:
-        config = layer.get_config()
-    except Exception:  # A model that is saved as weights alone need have no config.
-        config = {}
+def _settings(layer: keras.Layer) -> dict[str, Any]:
     if is_described_by_defaults(layer):
         names = inspect.signature(type(layer).__init__).parameters
-        config = {name: vars(layer)[name] for name in names if name in vars(layer)}
+        return {name: vars(layer)[name] for name in names if name in vars(layer)}
+    try:
+        return dict(layer.get_config())
+    except Exception:  # A model that is saved as weights alone need have no config.
+        return {}
+
+
+def _describe_layer(layer: keras.Layer) -> dict[str, Any]:
+    config = _settings(layer)
     description = {"class": type(layer).__name__}
     for key, value in config.items():
         if key not in _IGNORED and _is_plain(value):

@@ -13,11 +13,12 @@ import keras
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     """`layer` and each layer inside it, at any depth, without input placeholders."""
+    layers = layer._flatten_layers()
     # A Sequential model keeps a functional twin of itself, which holds nothing more.
-    twins = {id(getattr(inner, "_functional", None)) for inner in layer._flatten_layers()}
+    twins = {id(getattr(inner, "_functional", None)) for inner in layers}
     return [
         inner
-        for inner in layer._flatten_layers()
+        for inner in layers
         if id(inner) not in twins and not isinstance(inner, keras.layers.InputLayer)
     ]
 

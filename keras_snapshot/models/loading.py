@@ -9,12 +9,12 @@ import keras
 import numpy as np
 
 from keras_snapshot.ground import architecture, arguments, copying, internals
+from keras_snapshot.ground.architecture import Description
 from keras_snapshot.ground.signature import Signature, is_graph
 from keras_snapshot.store.manifest import Manifest, Snapshot
 from keras_snapshot.store.run_directory import RunDirectory
 
 ModelSource: TypeAlias = keras.Model | Callable[[], keras.Model]
-Description: TypeAlias = list[dict[str, Any]]
 
 
 def read_run(store: RunDirectory, last: int | None) -> tuple[Manifest, list[Snapshot]]:

@@ -42,7 +42,7 @@ class SnapshotEnsemble(keras.Model):
     to a vote.
 
     Args:
-        members: Built models with the same inputs and outputs, oldest first. They are not copied.
+        members: Models with the same inputs and outputs, oldest first. They are not copied.
             If the last is compiled, the ensemble takes its loss and metrics.
         member_weights: A number of zero or more for each member. They are scaled to sum to 1.
         views: For each member a layer that it sees the inputs through, or `None`. See `ImageView`.

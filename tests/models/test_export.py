@@ -1,6 +1,5 @@
 """A SavedModel serves the ensemble's numbers under the model's names."""
 
-import importlib.util
 import json
 from pathlib import Path
 
@@ -9,13 +8,18 @@ import numpy as np
 import pytest
 
 import keras_snapshot as ks
-from tests.helpers import assert_close, classifier, predictions, python, train
+from tests.helpers import (
+    CAN_EXPORT,
+    HAS_TENSORFLOW,
+    assert_close,
+    classifier,
+    predictions,
+    python,
+    train,
+)
 from tests.models.zoo import CASES, Subclassed, X
 
-HAS_TENSORFLOW = importlib.util.find_spec("tensorflow") is not None
-exports = pytest.mark.skipif(
-    not HAS_TENSORFLOW or keras.backend.backend() == "torch", reason="needs TensorFlow"
-)
+exports = pytest.mark.skipif(not CAN_EXPORT, reason="needs TensorFlow")
 
 # The names of inputs and outputs, in flattened order. `None` is the last layer's name.
 NAMES = {
