@@ -1,5 +1,7 @@
 """Snapshot ensembles for Keras 3: train once, get several models, serve them as one."""
 
+from typing import Any
+
 from keras_snapshot.models.image_view import ImageView
 from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
 from keras_snapshot.training.cosine_cycles import CosineCycles
@@ -17,3 +19,11 @@ __all__ = [
     "SnapshotEnsemble",
     "TriangularCycles",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "MultiWorkerStrategy":  # It needs TensorFlow, so it is not in `__all__`.
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from keras_snapshot.training.multi_worker_strategy import MultiWorkerStrategy
+
+    return MultiWorkerStrategy

@@ -30,6 +30,8 @@ def describe(model: keras.Model) -> Description:
 
 def difference(expected: Description, model: keras.Model) -> str | None:
     """The first way in which `model` is not the model described, or `None`."""
+    if not expected:  # Nothing is known of it.
+        return None
     actual = describe(model)
     if len(actual) != len(expected):
         return f"it has {len(actual) - 1} layers, not {len(expected) - 1}"

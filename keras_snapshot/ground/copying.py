@@ -43,7 +43,7 @@ def _copy(value: Any, copies: Copies) -> Any:
     """A copy of anything that holds state, and `value` itself for anything else."""
     if id(value) in copies:
         return copies[id(value)]
-    if isinstance(value, keras.Sequential | keras.Function) and _is_stock(type(value)):
+    if isinstance(value, keras.Sequential | keras.Function) and is_stock(type(value)):
         copy = keras.models.clone_model(value, clone_function=lambda inner: _copy(inner, copies))
     elif isinstance(value, keras.Sequential | keras.Function):  # It may have a `call` of its own.
         copy = value.from_config(value.get_config())
@@ -128,11 +128,11 @@ def own_objects(layer: keras.Layer) -> dict[str, Any]:
     objects = {}
     for value in [layer, *vars(layer).values()]:
         named = type(value) if hasattr(value, "get_config") else value
-        if callable(named) and hasattr(named, "__name__") and not _is_stock(named):
+        if callable(named) and hasattr(named, "__name__") and not is_stock(named):
             objects[named.__name__] = named
     return objects
 
 
-def _is_stock(definition: Any) -> bool:
+def is_stock(definition: Any) -> bool:
     """Whether a class or function is Keras's own."""
     return (getattr(definition, "__module__", None) or "keras").split(".")[0] == "keras"

@@ -1,11 +1,7 @@
-"""Every private Keras name that the package relies on, because Keras has no public one."""
+"""The private names of Keras objects that the package relies on, for want of public ones."""
 
 import contextlib
-import dataclasses
-import inspect
-import sys
-import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -141,39 +137,26 @@ def set_rate_source(optimizer: keras.Optimizer, source: Any) -> None:
     vars(optimizer)["_learning_rate"] = source
 
 
-@dataclasses.dataclass(frozen=True)
-class RunningFit:
-    """What `fit` knows and does not tell its callbacks."""
-
-    callbacks: list[keras.callbacks.Callback]  # The list that it calls them from.
-    epochs: int
-    steps_per_epoch: int | None
-    data_batches: int | None
+def held_locally(variable: keras.Variable, value: Any) -> contextlib.AbstractContextManager[None]:
+    """Have a distributed variable read as `value` for a while, with no other process involved."""
+    return shadowed(variable, _value=value, _layout=None)
 
 
-def running_fit() -> RunningFit | None:
-    """The `fit` call that this code runs inside, if there is one."""
-    frame = _fit_frame(inspect.currentframe())
-    if frame is None:
-        return None
-    names = frame.f_locals
-    iterator = names["epoch_iterator"]
-    return RunningFit(
-        callbacks=getattr(names["callbacks"], "callbacks", []),  # Not yet, in `set_model`.
-        epochs=names["epochs"],
-        steps_per_epoch=iterator.num_batches,
-        data_batches=iterator.data_adapter.num_batches,
-    )
+def backup_files(backup: keras.callbacks.BackupAndRestore) -> tuple[str, str]:
+    """The paths of a backup's weights, and of the file that holds its epoch."""
+    return backup._weights_path, backup._training_metadata_path
 
 
-def is_fitting(thread: int) -> bool:
-    """Whether a thread, which need not be this one, is inside `fit`."""
-    return _fit_frame(sys._current_frames().get(thread)) is not None
+def write_backup(backup: keras.callbacks.BackupAndRestore, weights: str, position: str) -> None:
+    """Have Keras write a backup, to these paths in place of its `backup_files`."""
+    with shadowed(backup, _weights_path=weights, _training_metadata_path=position):
+        type(backup)._save_model(backup)
 
 
-def _fit_frame(frame: types.FrameType | None) -> types.FrameType | None:
-    while frame and not (
-        frame.f_code.co_name == "fit" and "epoch_iterator" in frame.f_code.co_varnames
-    ):
-        frame = frame.f_back
-    return frame
+def set_backup_method(backup: keras.callbacks.BackupAndRestore, save: Callable[[], None]) -> None:
+    backup._save_model = save
+
+
+def set_backup_epoch(backup: keras.callbacks.BackupAndRestore, epoch: int) -> None:
+    """Left alone, a backup by step says epoch 0 throughout the first epoch after a restore."""
+    backup._current_epoch = epoch

@@ -1,136 +1,144 @@
-"""Turning the snapshots of a run directory back into models."""
+"""Loading the snapshots of a run directory, which may be damaged or still be changing."""
 
 import dataclasses
 import warnings
-from collections.abc import Callable
-from typing import Any, TypeAlias
+import zipfile
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import keras
-import numpy as np
 
-from keras_snapshot.ground import architecture, arguments, copying, internals
-from keras_snapshot.ground.architecture import Description
-from keras_snapshot.ground.signature import Signature, is_graph
-from keras_snapshot.store.manifest import Manifest, Snapshot
-from keras_snapshot.store.run_directory import RunDirectory
+from keras_snapshot.ground import arguments
+from keras_snapshot.ground.signature import Signature
+from keras_snapshot.models import rebuilding
+from keras_snapshot.models.rebuilding import ModelSource
+from keras_snapshot.store.manifest import Manifest, ManifestError
+from keras_snapshot.store.run_directory import DamagedSnapshotError, RunDirectory
 
-ModelSource: TypeAlias = keras.Model | Callable[[], keras.Model]
-
-
-def read_run(store: RunDirectory, last: int | None) -> tuple[Manifest, list[Snapshot]]:
-    """The manifest of a run, and its `last` snapshots."""
-    manifest = store.read()
-    if manifest is None:
-        raise FileNotFoundError(
-            f"'{store}' holds no run: it has no manifest.json. Pass the directory that "
-            "SnapshotCheckpoint was given."
-        )
-    snapshots = manifest.snapshots
-    if not snapshots:
-        raise ValueError(
-            f"The run in '{store}' has no snapshot: it has not reached step "
-            f"{manifest.plan.snapshot_steps[0]} with finite weights. Train it further."
-        )
-    if last is not None and arguments.whole_number("last", last) > len(snapshots):
-        raise ValueError(f"last={last}, but the run in '{store}' has {len(snapshots)} snapshots.")
-    return manifest, snapshots[-int(last or len(snapshots)) :]
+_ATTEMPTS = 5
 
 
-def history(manifest: Manifest, snapshots: list[Snapshot]) -> dict[str, Any]:
-    """What an ensemble of `snapshots` remembers of its run."""
-    records = [dataclasses.asdict(snapshot) for snapshot in snapshots]
-    return {"id": manifest.run_id, "plan": dataclasses.asdict(manifest.plan), "snapshots": records}
+@dataclasses.dataclass
+class LoadedRun:
+    """The snapshots that could be loaded. There is no manifest where that was damaged."""
+
+    manifest: Manifest | None
+    files: dict[str, str | None]  # Those that were asked for, with their checksums.
+    members: dict[str, keras.Model] = dataclasses.field(default_factory=dict)  # By file.
+
+    def of_members(self, entries: Sequence[Any] | None) -> list[Any] | None:
+        """Of one entry for each file, those of the files that were loaded."""
+        if entries is None:
+            return None
+        pairs = zip(self.files, entries, strict=True)
+        return [entry for file, entry in pairs if file in self.members]
+
+    def history(self) -> dict[str, Any] | None:
+        """What an ensemble of the members remembers of its run."""
+        if (run := self.manifest) is None:
+            return None
+        return {
+            "id": run.run_id,
+            "plan": vars(run.plan),
+            "earlier_plans": list(map(vars, run.earlier_plans)),
+            "snapshots": [vars(one) for one in run.snapshots if one.file in self.members],
+        }
 
 
-def load_members(
-    store: RunDirectory,
-    manifest: Manifest,
-    snapshots: list[Snapshot],
-    model: ModelSource | None,
-    safe_mode: bool,
-) -> list[keras.Model]:
-    """Each snapshot as a model: from its file alone, or its weights in a copy of `model`."""
-    if model is None and any(snapshot.weights_only for snapshot in snapshots):
-        raise ValueError(
-            f"The run in '{store}' was saved as weights alone. Pass `model=`: a model of the same "
-            "architecture, or a function that builds one."
-        )
-    inputs = manifest.signature and Signature.from_json(manifest.signature).inputs
-    expected = manifest.architecture or []
-    members: list[keras.Model] = []
-    for snapshot in snapshots:
-        with store.local_file(snapshot) as path:
-            if model is None:
-                member = _open(path, store.shown(snapshot.file), inputs, expected, safe_mode)
-            else:
-                member = _new_member(model, inputs, expected)
-                _load_weights(member, path, members[-1:])
-        members.append(member)
-    return members
+@dataclasses.dataclass(frozen=True)
+class Loader:
+    """The arguments of `SnapshotEnsemble.from_directory` that say what to load, and how."""
 
+    store: RunDirectory
+    last: int | None
+    model: ModelSource | None
+    safe_mode: bool
+    skip_damaged: bool
 
-def _open(
-    path: str, shown: str, inputs: Any, expected: Description, safe_mode: bool
-) -> keras.Model:
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*cannot be built automatically")
-            member = keras.saving.load_model(path, compile=False, safe_mode=safe_mode)
-        # Keras builds a subclassed model on floats, and if that fails, loads nothing into it.
-        if copying.build(member, inputs):
-            member.load_weights(path)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"Keras cannot rebuild the model in {shown}. Pass `model=` with a model of the same "
-            "architecture; or `custom_objects=` for custom layers; or safe_mode=False for Lambda "
-            f"layers in a run that you trust. Keras said: {error}"
-        ) from error
-    # Keras's own classes are trusted, so that a new release of it cannot make a run unreadable.
-    models = [layer for layer in internals.all_layers(member) if isinstance(layer, keras.Model)]
-    if not all(map(is_graph, models)) and (found := architecture.difference(expected, member)):
-        raise ValueError(
-            f"Keras rebuilt the model in {shown} wrongly: {found}. Pass `model=`, built as it was "
-            "for training. A subclassed model with arguments needs `get_config` to load without it."
-        )
-    return member
+    def load(self, check_count: Callable[[int], Any]) -> LoadedRun:
+        """Load the run. `check_count` hears how many snapshots that means, before the wait."""
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            run = self._listing()
+            check_count(len(run.files))
+            failures = self._load_members(run)
+            # A run in progress deletes a snapshot once it has listed the one that replaces it.
+            if not (failures and attempts_left and run.manifest) or (
+                self.store.read() == run.manifest
+            ):
+                break
+        if failures and not (self.skip_damaged and run.members):
+            raise next(iter(failures.values()))
+        if failures:
+            skipped = ", ".join(map(self.store.shown, failures))
+            warnings.warn(f"Left out as missing or damaged: {skipped}.", stacklevel=3)
+        return run
 
-
-def _new_member(source: ModelSource, inputs: Any, expected: Description) -> keras.Model:
-    cannot_copy = (
-        "Keras cannot copy `model`, and each member needs a copy. Pass a function that builds the "
-        "model instead, as in `model=build_model`."
-    )
-    member: Any = None
-    if isinstance(source, keras.Model):
+    def _listing(self) -> LoadedRun:
+        store = self.store
         try:
-            member = copying.copy_architecture(source)
-        except Exception as error:
-            raise ValueError(f"{cannot_copy} Keras said: {error}") from error
-    elif callable(source):
-        member = source()
-    if not isinstance(member, keras.Model):
-        raise ValueError(
-            f"`model` must be a Keras model, or a function that returns one. Received: {source!r}."
-        )
-    copying.build(member, inputs)
-    if found := architecture.difference(expected, member):
-        if isinstance(source, keras.Model) and not architecture.difference(expected, source):
-            raise ValueError(cannot_copy)
-        raise ValueError(
-            f"`model` is not the model of this run: {found}. Build it, and adapt its preprocessing "
-            "layers, exactly as for training."
-        )
-    return member
-
-
-def _load_weights(member: keras.Model, path: str, others: list[keras.Model]) -> None:
-    """Load `member`, unless that changes a weight that it shares with `others`."""
-    theirs = {id(weight) for other in others for weight in other.weights}
-    shared = [(one, np.array(one.numpy())) for one in member.weights if id(one) in theirs]
-    member.load_weights(path)
-    for weight, before in shared:
-        if not np.array_equal(weight.numpy(), before):
-            raise ValueError(
-                f"The function passed as `model` gives models that share '{weight.path}', so each "
-                "snapshot would overwrite the last. Create the layers inside the function."
+            manifest = store.read()
+            if manifest is None:
+                raise FileNotFoundError(
+                    f"'{store}' holds no run: it has no manifest.json. Pass the directory that "
+                    "SnapshotCheckpoint was given."
+                )
+        except (ManifestError, FileNotFoundError) as error:
+            if not (found := store.snapshot_files()):
+                raise
+            if not self.skip_damaged:
+                advice = "To load the snapshots' files without it, pass skip_damaged=True."
+                raise type(error)(f"{error} {advice}") from error
+            warnings.warn(
+                f"{store.shown('manifest.json')} cannot be read, so the ensemble has no loss or "
+                "metrics: call `compile` with them, which also says whether outputs are logits.",
+                stacklevel=4,
             )
+            return LoadedRun(None, dict.fromkeys(self._newest(found)))
+        if not manifest.snapshots:
+            raise ValueError(
+                f"The run in '{store}' has no snapshot: it has not reached step "
+                f"{manifest.plan.snapshot_steps[0]} with finite weights. Train it further."
+            )
+        return LoadedRun(manifest, {s.file: s.sha256 for s in self._newest(manifest.snapshots)})
+
+    def _newest(self, snapshots: list[Any]) -> list[Any]:
+        if self.last is None:
+            return snapshots
+        if arguments.whole_number("last", self.last) > len(snapshots):
+            raise ValueError(
+                f"last={self.last}, but the run in '{self.store}' has {len(snapshots)} snapshots."
+            )
+        return snapshots[-int(self.last) :]
+
+    def _load_members(self, run: LoadedRun) -> dict[str, Exception]:
+        """Fill in `run.members`, and return the error of each file that is missing or damaged."""
+        if self.model is None and any(file.endswith(".weights.h5") for file in run.files):
+            raise ValueError(
+                f"The run in '{self.store}' was saved as weights alone. Pass `model=`: a model of "
+                "the same architecture, or a function that builds one."
+            )
+        damage: tuple[type[Exception], ...] = (FileNotFoundError, DamagedSnapshotError)
+        if run.manifest is None:  # With no checksum, damage shows only when Keras opens the file.
+            damage = (OSError, ValueError, KeyError, zipfile.BadZipFile)
+        failures: dict[str, Exception] = {}
+        for file in run.files:
+            try:
+                run.members[file] = self._member(run, file)
+            except damage as error:
+                failures[file] = error
+                if not self.skip_damaged:
+                    break
+        return failures
+
+    def _member(self, run: LoadedRun, file: str) -> keras.Model:
+        """A snapshot as a model: from its file alone, or its weights in a copy of `model`."""
+        known = run.manifest.signature if run.manifest else None
+        inputs = known and Signature.from_json(known).inputs
+        expected = (run.manifest.architecture if run.manifest else None) or []
+        with self.store.local_file(file, run.files[file]) as path:
+            if self.model is None:
+                shown = self.store.shown(file)
+                return rebuilding.from_file(path, shown, inputs, expected, self.safe_mode)
+            member = rebuilding.new_member(self.model, inputs, expected)
+            rebuilding.load_weights(member, path, list(run.members.values())[-1:])
+            return member

@@ -9,6 +9,7 @@ from typing import Any, Self
 import keras
 
 from keras_snapshot.ground import copying, internals, objectives, signature
+from keras_snapshot.ground.backend.distribution import readable_everywhere
 from keras_snapshot.ground.output_kinds import check_kinds
 from keras_snapshot.ground.signature import Activations, Signature
 from keras_snapshot.models import export, loading, member_configs
@@ -20,6 +21,7 @@ from keras_snapshot.models.members import (
     checked_views,
     run_member,
 )
+from keras_snapshot.models.rebuilding import ModelSource
 from keras_snapshot.store.run_directory import RunDirectory
 
 
@@ -94,12 +96,13 @@ class SnapshotEnsemble(keras.Model):
         directory: str | os.PathLike[str],
         *,
         last: int | None = None,
-        model: loading.ModelSource | None = None,
+        model: ModelSource | None = None,
         custom_objects: dict[str, Any] | None = None,
         member_weights: Sequence[float] | None = None,
         views: Sequence[keras.Layer | None] | None = None,
         output_kinds: Any = None,
         safe_mode: bool = True,
+        skip_damaged: bool = False,
     ) -> Self:
         """Load the snapshots of a run, with its loss and metrics.
 
@@ -114,17 +117,23 @@ class SnapshotEnsemble(keras.Model):
             views: A view for each snapshot that is loaded, oldest first.
             output_kinds: Overrules the kinds that the run recorded.
             safe_mode: `False` lets a snapshot run the code of its `Lambda` layers.
+            skip_damaged: Whether to leave out, with a warning, a snapshot that is missing or
+                damaged, and to do without a manifest that cannot be read.
         """
-        store = RunDirectory(directory)
-        manifest, snapshots = loading.read_run(store, last)
-        checked_shares(member_weights, len(snapshots))
+        loader = loading.Loader(RunDirectory(directory), last, model, safe_mode, skip_damaged)
         with keras.saving.custom_object_scope(custom_objects or {}):
-            members = loading.load_members(store, manifest, snapshots, model, safe_mode)
-            ensemble = cls(
-                members, member_weights=member_weights, views=views, output_kinds=output_kinds
+            run = loader.load(
+                lambda n: (checked_shares(member_weights, n), checked_views(views, n))
             )
-            ensemble._restore(manifest.signature, loading.history(manifest, snapshots))
-            ensemble._compile_from_json(manifest.objectives, fallback=model)
+            ensemble = cls(
+                list(run.members.values()),
+                member_weights=run.of_members(checked_shares(member_weights, len(run.files))),
+                views=run.of_members(views),
+                output_kinds=output_kinds,
+            )
+            if run.manifest:
+                ensemble._restore(run.manifest.signature, run.history())
+                ensemble._compile_from_json(run.manifest.objectives, fallback=model)
         return ensemble
 
     @property
@@ -170,6 +179,9 @@ class SnapshotEnsemble(keras.Model):
             for values, output in zip(by_output, known.outputs, strict=True)
         ]
         return keras.tree.pack_sequence_as(results[-1], combined)
+
+    def predict_step(self, *args: Any) -> Any:
+        return readable_everywhere(super().predict_step(*args))
 
     def compute_output_spec(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
         return self.members[-1].compute_output_spec(inputs)

@@ -1,24 +1,38 @@
 """The contents of `manifest.json`, format 1. See `docs/store.md`."""
 
 import dataclasses
+import itertools
 import json
 import re
 import uuid
 from typing import Any, Self
 
-FORMAT = 1
+from keras_snapshot.ground import nests
+from keras_snapshot.ground.output_kinds import check_kinds
+from keras_snapshot.ground.signature import Signature
+from keras_snapshot.store import plain_data
 
-_FILE_NAME = re.compile(r"snapshot-\d+-[0-9a-f]+\.(keras|weights\.h5)")
+FORMAT = 1
+MAX_BYTES = 64 * 2**20
+MAX_DEPTH = 100
+
+FILE_NAME = re.compile(
+    r"snapshot-(?P<cycle>\d+)-(?P<run_id>[0-9a-f]+)-[0-9a-f]+\.(keras|weights\.h5)", re.ASCII
+)
+
+
+class ManifestError(ValueError):
+    """A manifest that this release cannot read."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Where a run began and where it saves. Two fits of one run have equal plans."""
+    """Where a run, or an extension of it, began and where it saves. A resume has an equal plan."""
 
     first_epoch: int  # Counted from 0, as `initial_epoch` is.
-    first_batch: int  # The batches that the optimizer had seen before the run.
+    first_batch: int  # The batches that the optimizer had seen before.
     snapshot_steps: list[int]  # Values of `optimizer.iterations`.
-    schedules: list[Any]  # For each optimizer, its schedule's class and config.
+    schedules: list[dict[str, Any] | None]  # For each optimizer, its schedule's class and config.
     reinitialize: str | int | list[str] | None
 
 
@@ -31,16 +45,13 @@ class Snapshot:
     epoch: int  # Counted from 1, as Keras prints it.
     file: str
     sha256: str
+    fingerprint: int  # Of the weights, to recognise the model in memory.
     metrics: dict[str, float | None]
 
     def __post_init__(self) -> None:
         # The name is later opened and deleted, so it must not lead out of the directory.
-        if not _FILE_NAME.fullmatch(self.file):
+        if not FILE_NAME.fullmatch(self.file):
             raise ValueError(f"{self.file!r} is not the name of a snapshot file")
-
-    @property
-    def weights_only(self) -> bool:
-        return self.file.endswith(".weights.h5")
 
 
 @dataclasses.dataclass
@@ -53,37 +64,81 @@ class Manifest:
     signature: dict[str, Any] | None = None
     architecture: list[dict[str, Any]] | None = None
     snapshots: list[Snapshot] = dataclasses.field(default_factory=list)
+    earlier_plans: list[Plan] = dataclasses.field(default_factory=list)  # Of an extended run.
     run_id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex[:12])
+    writer: str = "0"  # The `fit` call that wrote last.
+
+    @property
+    def cycles_before(self) -> int:
+        """The cycles that came before those of `plan`."""
+        return sum(len(plan.snapshot_steps) for plan in self.earlier_plans)
+
+    @property
+    def num_cycles(self) -> int:
+        return self.cycles_before + len(self.plan.snapshot_steps)
+
+    @property
+    def snapshots_of_plan(self) -> list[Snapshot]:
+        return [one for one in self.snapshots if one.cycle > self.cycles_before]
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.snapshots) and self.snapshots[-1].cycle == self.num_cycles
 
     def file_name(self, cycle: int, weights_only: bool) -> str:
-        # With the run's identity in it, a name is never that of someone else's file.
-        return f"snapshot-{cycle:02d}-{self.run_id}.{'weights.h5' if weights_only else 'keras'}"
+        # With these identities in it, a name is never that of a file that is already there.
+        suffix = "weights.h5" if weights_only else "keras"
+        return f"snapshot-{cycle:02d}-{self.run_id}-{self.writer}.{suffix}"
 
     def owns(self, name: str) -> bool:
-        """Whether this run wrote the file `name`, listed or not."""
-        return f"-{self.run_id}." in name and bool(_FILE_NAME.search(name))
+        """Whether this run wrote the file `name`, whole or in part, listed or not."""
+        match = FILE_NAME.fullmatch(name.removeprefix(".partial-"))
+        return match is not None and match["run_id"] == self.run_id
 
-    def dumps(self) -> str:
-        fields = {**vars(self), "plan": vars(self.plan)}
-        fields["snapshots"] = [vars(snapshot) for snapshot in self.snapshots]
+    def dumps(self) -> bytes:
         leading = {"format": FORMAT, "run_id": None, "snapshots": None}  # What people look for.
-        return json.dumps({**leading, **fields}, indent=1, allow_nan=False)
+        fields = {**leading, **vars(self)}
+        text = json.dumps(fields, indent=1, allow_nan=False, default=vars).encode()
+        if len(text) > MAX_BYTES:
+            raise ValueError(f"The manifest would pass {MAX_BYTES:,} bytes. Log fewer metrics.")
+        return text
 
     @classmethod
     def loads(cls, text: bytes, source: str) -> Self:
         """Parse a manifest. `source` is its path, for messages."""
         try:
-            fields = json.loads(text)
-            version = fields.pop("format")
+            if len(text) > MAX_BYTES:
+                raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
+            fields = plain_data.parse(text, MAX_DEPTH)
+            version = plain_data.convert(int, fields.pop("format"), "format")
+            if version < 1:
+                raise ValueError(f"there is no format {version}")
             if version <= FORMAT:
-                snapshots = [Snapshot(**snapshot) for snapshot in fields.pop("snapshots")]
-                return cls(plan=Plan(**fields.pop("plan")), snapshots=snapshots, **fields)
+                manifest: Self = plain_data.convert(cls, fields, "the manifest")
+                manifest._check()
+                return manifest
         except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise ValueError(
+            raise ManifestError(
                 f"{source} is damaged, or is not the manifest of a snapshot run ({error!r}). "
                 "Restore it from a copy, or use another directory."
             ) from error
-        raise ValueError(
+        raise ManifestError(
             f"{source} has format {version}, and this release reads formats up to {FORMAT}. "
             "Upgrade keras-snapshot."
         )
+
+    def _check(self) -> None:
+        """Raise now at whatever would otherwise fail later, with no word of the manifest."""
+        if not re.fullmatch("[0-9a-f]+", self.run_id):
+            raise ValueError(f"{self.run_id!r} is not a run's identity")
+        if not self.plan.snapshot_steps:
+            raise ValueError("its plan has no step")
+        cycles = [0, *(snapshot.cycle for snapshot in self.snapshots), self.num_cycles + 1]
+        if any(earlier >= later for earlier, later in itertools.pairwise(cycles)):
+            raise ValueError("its snapshots are not those of its plan, once each and in order")
+        if len({snapshot.file for snapshot in self.snapshots}) < len(self.snapshots):
+            raise ValueError("it lists a file twice")
+        if self.signature is not None:
+            check_kinds([output.kind for output in Signature.from_json(self.signature).outputs])
+        for argument in self.objectives.values():
+            nests.from_json(argument, lambda leaf: leaf["name"])

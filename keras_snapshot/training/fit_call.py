@@ -1,6 +1,7 @@
 """How many batches a `fit` call will run, and after which of them a callback gets control."""
 
 import dataclasses
+from typing import Self
 
 from keras_snapshot.ground.arguments import ceil_divide
 
@@ -21,6 +22,7 @@ class FitCall:
     data_batches: int | None  # `None` for data that is endless or of unknown length.
     steps_per_execution: int
     batches_per_update: int
+    skipped: int = 0  # The executions of the first epoch that a resume passes over.
 
     @property
     def first_step(self) -> int:
@@ -32,11 +34,10 @@ class FitCall:
         if not self.steps_per_epoch:
             return None
         epochs = self.epochs - self.first_epoch
-        per_epoch = ceil_divide(self.steps_per_epoch, self.steps_per_execution)
         if not self.data_batches:
-            return epochs * per_epoch
-        passes, more_epochs = divmod(epochs, ceil_divide(self._per_pass, per_epoch))
-        return passes * self._per_pass + more_epochs * per_epoch
+            return epochs * self._per_epoch - self.skipped
+        passes, more_epochs = divmod(epochs, ceil_divide(self._per_pass, self._per_epoch))
+        return passes * self._per_pass + more_epochs * self._per_epoch - self.skipped
 
     @property
     def last_step(self) -> int | None:
@@ -47,8 +48,8 @@ class FitCall:
         """The batches that the first `executions` executions run."""
         if not self.data_batches:
             return executions * self.steps_per_execution
-        passes, more = divmod(executions, self._per_pass)
-        return passes * self.data_batches + more * self.steps_per_execution
+        passes, more = divmod(executions + self.skipped, self._per_pass)
+        return passes * self.data_batches + (more - self.skipped) * self.steps_per_execution
 
     def step_after(self, executions: int) -> int:
         """`optimizer.iterations` after so many executions, if no step is skipped."""
@@ -56,11 +57,22 @@ class FitCall:
 
     def executions_to(self, step: int) -> int:
         """The fewest executions after which `optimizer.iterations` is at least `step`."""
-        batches = max(step * self.batches_per_update - self.first_batch, 0)
-        if not self.data_batches:
-            return ceil_divide(batches, self.steps_per_execution)
-        passes, more = divmod(batches, self.data_batches)
-        return passes * self._per_pass + ceil_divide(more, self.steps_per_execution)
+        return self._executions_to_batch(step * self.batches_per_update)
+
+    def from_batch(self, batch: int) -> Self | None:
+        """What is left of this call once the optimizer has seen `batch` batches.
+
+        That is `None` unless the epochs are of one known length, and an execution ends there.
+        """
+        if not self.steps_per_epoch or self.data_batches not in (None, self.steps_per_epoch):
+            return None
+        done = self._executions_to_batch(batch)
+        if self.first_batch + self.batches_in(done) != batch or done > (self.executions or 0):
+            return None
+        epochs, skipped = divmod(done + self.skipped, self._per_epoch)
+        return dataclasses.replace(
+            self, first_epoch=self.first_epoch + epochs, first_batch=batch, skipped=skipped
+        )
 
     def stops_at(self, step: int) -> bool:
         """Whether a callback gets control while `optimizer.iterations` is `step`."""
@@ -79,6 +91,17 @@ class FitCall:
             previous = self.step_after(executions)
             stops.append(previous)
         return stops
+
+    def _executions_to_batch(self, batch: int) -> int:
+        batches = max(batch - self.first_batch, 0)
+        if not self.data_batches:
+            return ceil_divide(batches, self.steps_per_execution)
+        passes, more = divmod(batches + self.skipped * self.steps_per_execution, self.data_batches)
+        return passes * self._per_pass + ceil_divide(more, self.steps_per_execution) - self.skipped
+
+    @property
+    def _per_epoch(self) -> int:
+        return ceil_divide(self.steps_per_epoch or 0, self.steps_per_execution)
 
     @property
     def _per_pass(self) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from keras_snapshot.ground import backend, internals
+from keras_snapshot.ground.running_fit import is_fitting
 from keras_snapshot.training.cyclic_schedule import CyclicSchedule
 
 
@@ -29,14 +30,14 @@ class InstalledRate:
         self._lag = step - int(keras.ops.convert_to_numpy(optimizer.iterations))
 
     def __call__(self) -> Any:
-        if not backend.torch_is_compiling() and not internals.is_fitting(self._thread):
+        if not backend.torch_is_compiling() and not is_fitting(self._thread):
             return self._variable  # The run was interrupted.
         step = self._optimizer.iterations
         return self._schedule(step + self._lag if self._lag else step)
 
     def assign(self, rate: float) -> None:
         """Keras calls this for `optimizer.learning_rate = rate`."""
-        if internals.is_fitting(self._thread):
+        if is_fitting(self._thread):
             raise ValueError(
                 "The learning rate cannot be set while SnapshotCheckpoint runs it in cycles. "
                 "Remove the callback that sets it, or pass `save_at_steps` to leave the rate alone."

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 
 import keras
-import numpy as np
 
 from keras_snapshot.ground import internals
 
@@ -83,7 +82,7 @@ def finalized(model: keras.Model) -> Iterator[None]:
         yield
         return
     weights = model.trainable_weights
-    values = [np.array(weight.numpy()) for weight in weights]
+    values = [keras.ops.copy(weight.value) for weight in weights]
     try:
         model.optimizer.finalize_variable_values(weights)
         yield

@@ -18,9 +18,12 @@ DEFAULT_NUM_SNAPSHOTS = 5
 
 
 def make_plan(
-    request: Request, optimizer: keras.Optimizer, fit: FitCall
+    request: Request, optimizer: keras.Optimizer, fit: FitCall, cycles_before: int = 0
 ) -> tuple[Plan, list[CyclicSchedule]]:
-    """The plan of a run that begins with `fit`, and the schedules to install for it, if any."""
+    """The plan that begins with `fit`, and the schedules to install for it, if any.
+
+    `cycles_before` is the number of cycles of a finished run that the plan extends.
+    """
     rates = [internals.rate_source(leaf) for leaf in optimizers.leaves(optimizer)]
     to_install: list[CyclicSchedule] = []
     floats = all(isinstance(rate, keras.Variable) for rate in rates)
@@ -32,12 +35,30 @@ def make_plan(
     if request.save_at_steps is not None:
         steps = request.save_at_steps
     elif floats:
-        count = request.num_snapshots or DEFAULT_NUM_SNAPSHOTS
-        to_install = [_cosine_for(fit, _users_rate(r), count, request.first_cycle) for r in rates]
+        count, first = request.num_snapshots or DEFAULT_NUM_SNAPSHOTS, request.first_cycle
+        if cycles_before:
+            count, first = (request.num_snapshots or 0) - cycles_before, None
+        to_install = [_cosine_for(fit, _users_rate(rate), count, first) for rate in rates]
         rates = to_install
         steps = list(to_install[0].cycle_ends)
     else:
-        steps = _steps_of_own_schedules(rates, request.num_snapshots, fit)
+        steps = _steps_of_own_schedules(rates, fit)
+    if cycles_before:
+        steps = [step for step in steps if step > fit.first_step]
+    if not steps:
+        raise ValueError(
+            f"The run cannot be extended: no cycle ends after step {fit.first_step}, where the "
+            "optimizer stands. Give it a longer schedule, or a float rate."
+        )
+    if not request.save_at_steps and request.num_snapshots not in (
+        None,
+        cycles_before + len(steps),
+    ):
+        raise ValueError(
+            f"num_snapshots={request.num_snapshots}, but the optimizer's schedule has "
+            f"{cycles_before + len(steps)} cycles. Leave num_snapshots out: there is one snapshot "
+            "for each cycle."
+        )
     schedules = list(map(_describe, rates))
     return Plan(
         fit.first_epoch, fit.first_batch, steps, schedules, request.reinitialize
@@ -68,7 +89,7 @@ def _cosine_for(fit: FitCall, peak: float, count: int, first: float | None) -> C
     return CosineCycles(peak, cycle_lengths=lengths, start_step=start)
 
 
-def _steps_of_own_schedules(rates: list[Any], count: int | None, fit: FitCall) -> list[int]:
+def _steps_of_own_schedules(rates: list[Any], fit: FitCall) -> list[int]:
     for rate in rates:
         if not isinstance(rate, CyclicSchedule):
             what = "a float rate beside a schedule" if isinstance(rate, keras.Variable) else None
@@ -81,11 +102,6 @@ def _steps_of_own_schedules(rates: list[Any], count: int | None, fit: FitCall) -
     if any(rate.cycle_ends != ends for rate in rates):
         raise ValueError(
             "The optimizers' schedules end their cycles at different steps. Align them."
-        )
-    if count not in (None, len(ends)):
-        raise ValueError(
-            f"num_snapshots={count}, but the optimizer's schedule has {len(ends)} cycles. Leave "
-            "num_snapshots out: there is one snapshot for each cycle."
         )
     # Keras calls the user's schedule with batches, and a cycle's last update may come earlier.
     steps = [end // fit.batches_per_update for end in ends]

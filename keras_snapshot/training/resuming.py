@@ -1,84 +1,181 @@
-"""Telling a resumed run from a new one."""
+"""Telling a resumed run from an extended one, and both from a new one."""
 
 import dataclasses
+import functools
 
 import keras
 
-from keras_snapshot.ground import architecture
-from keras_snapshot.store.manifest import Manifest
-from keras_snapshot.store.run_directory import RunDirectory
+from keras_snapshot.ground import architecture, weights
+from keras_snapshot.store.manifest import Manifest, Plan
+from keras_snapshot.training import optimizers
+from keras_snapshot.training.custody import Custody
 from keras_snapshot.training.fit_call import FitCall
 from keras_snapshot.training.planning import make_plan
 from keras_snapshot.training.request import Request
 
+_START_AFRESH = "To start afresh, use a new directory"
 
-def resumed_run(
-    store: RunDirectory,
-    earlier: Manifest,
-    request: Request,
-    model: keras.Model,
-    fit: FitCall,
-    restored: bool,
-) -> Manifest | None:
-    """The part of the run `earlier` that `fit` continues, or `None` if it may replace that run.
+
+@dataclasses.dataclass
+class Arrival:
+    """A `fit` call that finds the run `earlier` in its directory.
 
     `restored` says that a callback has set the optimizer's count since `fit` was called.
     """
-    reason = _why_not_a_resume(earlier, request, model, fit, restored)
-    if reason is None:
-        kept = [snapshot for snapshot in earlier.snapshots if snapshot.step <= fit.first_step]
-        return dataclasses.replace(earlier, snapshots=kept)
-    if earlier.snapshots and not request.overwrite:
+
+    earlier: Manifest
+    request: Request
+    model: keras.Model
+    fit: FitCall
+    restored: bool
+
+    @property
+    def whole_fit(self) -> FitCall:
+        """The call, wound back to where the earlier run's plan began."""
+        plan = self.earlier.plan
+        return dataclasses.replace(
+            self.fit, first_epoch=plan.first_epoch, first_batch=plan.first_batch, skipped=0
+        )
+
+    def caught_up(self) -> FitCall | None:
+        """The call, moved on to the very batch at which the run stopped, if it resumes the run."""
+        fit, earlier, whole = self.fit, self.earlier, self.whole_fit
+        moved = whole.from_batch(fit.first_batch)
+        if moved is None or optimizers.may_skip_steps(self.model.optimizer):
+            return None
+        if (whole.last_step or 0) < earlier.plan.snapshot_steps[-1]:
+            return None  # The plan is spread over several calls.
+        if moved.first_epoch < fit.first_epoch or not (moved.executions or earlier.is_finished):
+            return None
+        named_by_user = moved.first_epoch == fit.first_epoch > whole.first_epoch
+        if not (self.restored or named_by_user or self._is_the_interrupted_model()):
+            return None
+        return None if dataclasses.replace(self, fit=moved).why_not_a_resume else moved
+
+    @functools.cached_property
+    def why_not_a_resume(self) -> str | None:
+        fit, earlier = self.fit, self.earlier
+        if fit.first_batch <= earlier.plan.first_batch:
+            return f"the optimizer is at step {fit.first_step}, not past that run's start"
+        finished = earlier.is_finished
+        end = earlier.snapshots[-1].step if finished else earlier.plan.snapshot_steps[-1]
+        # A backup may be as new as the run's last step.
+        if finished and fit.first_step >= end and not self.restored:
+            return "that run has finished"
+        if fit.first_step > end and not self.restored:
+            return f"that run ends at step {end}, and the optimizer is at step {fit.first_step}"
+        if self._change_of_plan:
+            return self._change_of_plan
+        if self._falls_short():
+            return "the optimizer is behind the epoch that this fit begins with"
+        if not self.restored and (finished or not self.request.save_at_steps) and self._overruns():
+            done = (fit.first_batch - earlier.plan.first_batch) // (fit.steps_per_epoch or 1)
+            return (
+                f"it would go on to step {fit.last_step}, and that run ends at step {end} (if it "
+                f"should resume, pass initial_epoch={earlier.plan.first_epoch + done} to fit)"
+            )
+        return self._change_of_model and f"this model is not that run's: {self._change_of_model}"
+
+    def run_to_extend(self, custody: Custody) -> Manifest | None:
+        """For a call that is no resume: the run that it extends, or `None` if it replaces it."""
+        earlier = self.earlier
+        if not earlier.is_finished:
+            self._refuse_failed_resume(custody)
+        if earlier.earlier_plans and not earlier.snapshots_of_plan:  # An extension that never was.
+            *plans, plan = earlier.earlier_plans
+            earlier = dataclasses.replace(earlier, plan=plan, earlier_plans=plans)
+        if self.request.overwrite or not earlier.snapshots:
+            return None
+        advice = "Use a new directory, or pass overwrite=True to delete them."
+        if earlier.is_finished and not self._change_of_model:
+            newest = earlier.snapshots[-1]
+            if not self._has_weights_of(earlier, custody):
+                path = custody.directory.shown(newest.file)
+                advice += f" To extend that run, load the weights of {path} first."
+            elif self._adds_cycles(earlier):
+                return earlier
+            else:
+                advice += f" To extend that run, ask for more than its {newest.cycle} snapshots."
         raise ValueError(
-            f"'{store}' holds snapshots of another run, which this fit does not resume: {reason}. "
-            "Use a new directory, or pass overwrite=True to delete them."
+            f"'{custody.directory}' holds snapshots of another run, which this fit does not "
+            f"resume: {self.why_not_a_resume}. {advice}"
         )
-    return None
 
+    def _refuse_failed_resume(self, custody: Custody) -> None:
+        """Raise if the call sets out to resume. `overwrite` is no licence to delete that run."""
+        fit, plan = self.fit, self.earlier.plan
+        if self._change_of_model:
+            return
+        problem = f"This fit cannot resume the run in '{custody.directory}'"
+        lost = fit.first_batch <= plan.first_batch or self._falls_short()
+        if lost and fit.first_epoch > plan.first_epoch and not self._change_of_plan:
+            due = dataclasses.replace(self.whole_fit, epochs=fit.first_epoch).last_step
+            by_hand = due is not None and fit.batches_per_update == 1
+            raise ValueError(
+                f"{problem}: it has initial_epoch={fit.first_epoch}, but the optimizer is at step "
+                f"{fit.first_step}, so it has lost its count. Restore the optimizer with the "
+                "weights, through BackupAndRestore or load_model, and do not compile again"
+                + (f"; or call model.optimizer.iterations.assign({due})" if by_hand else "")
+                + f". {_START_AFRESH}."
+            )
+        if self.restored and fit.first_batch > plan.first_batch and self._change_of_plan:
+            raise ValueError(
+                f"{problem}: {self._change_of_plan}. Put the rate, the epochs, the batch size and "
+                "the callback's arguments back as they were; a finished run can then be extended. "
+                f"{_START_AFRESH}, and delete the backup."
+            )
 
-def as_first_called(fit: FitCall, earlier: Manifest) -> FitCall:
-    """`fit`, wound back to where the earlier run began."""
-    plan = earlier.plan
-    return dataclasses.replace(fit, first_epoch=plan.first_epoch, first_batch=plan.first_batch)
+    @functools.cached_property
+    def _change_of_plan(self) -> str | None:
+        stored, differs = self.earlier.plan, "its schedule or its steps differ from this fit's"
+        plan = self._plan(self.whole_fit, self.earlier.cycles_before)
+        if plan is None or plan == stored:
+            return None if plan else differs
+        name = next(name for name in vars(plan) if vars(plan)[name] != vars(stored)[name])
+        return f"{differs} ({name}: {vars(stored)[name]} then, and {vars(plan)[name]} now)"
 
+    @functools.cached_property
+    def _change_of_model(self) -> str | None:
+        return architecture.difference(self.earlier.architecture or [], self.model)
 
-def _why_not_a_resume(
-    earlier: Manifest, request: Request, model: keras.Model, fit: FitCall, restored: bool
-) -> str | None:
-    plan, snapshots = earlier.plan, earlier.snapshots
-    if fit.first_batch <= plan.first_batch:
-        return f"the optimizer is at step {fit.first_step}, not past that run's start"
-    finished = bool(snapshots) and snapshots[-1].cycle == len(plan.snapshot_steps)
-    end = snapshots[-1].step if finished else plan.snapshot_steps[-1]
-    # A backup made by step replays its epoch, even if that step was the run's last.
-    if finished and fit.first_step >= end and not restored:
-        return "that run has finished"
-    if fit.first_step > end and not restored:
-        return f"that run ends at step {end}, and the optimizer is at step {fit.first_step}"
-    try:
-        same_plan = make_plan(request, model.optimizer, as_first_called(fit, earlier))[0] == plan
-    except ValueError:
-        same_plan = False
-    if not same_plan:
-        return "its schedule or its steps differ from those of this fit"
-    if not restored and (finished or request.save_at_steps is None) and _overruns(fit, earlier):
-        epoch = plan.first_epoch + (fit.first_batch - plan.first_batch) // (
-            fit.steps_per_epoch or 1
-        )
-        return (
-            f"it would go on to step {fit.last_step}, and that run ends at step "
-            f"{plan.snapshot_steps[-1]} (if it should resume, pass initial_epoch={epoch} to fit)"
-        )
-    if earlier.architecture and (found := architecture.difference(earlier.architecture, model)):
-        return f"this model is not that run's: {found}"
-    return None
+    def _plan(self, fit: FitCall, cycles_before: int) -> Plan | None:
+        try:
+            return make_plan(self.request, self.model.optimizer, fit, cycles_before)[0]
+        except ValueError:
+            return None
 
+    def _falls_short(self) -> bool:
+        """Whether the call's epochs would have finished the plan, but not from this count."""
+        if optimizers.may_skip_steps(self.model.optimizer) or self.fit.last_step is None:
+            return False
+        return self.fit.last_step < self.earlier.plan.snapshot_steps[-1] == self.whole_fit.last_step
 
-def _overruns(fit: FitCall, earlier: Manifest) -> bool:
-    """Whether `fit` brings a budget of its own, and not just what the earlier run had left."""
-    if fit.last_step is None:
-        return False
-    end = max(as_first_called(fit, earlier).last_step or 0, earlier.plan.snapshot_steps[-1])
-    # A model that was saved in mid-epoch replays that epoch.
-    replayed = (fit.steps_per_epoch or 0) * (fit.first_epoch > earlier.plan.first_epoch)
-    return (fit.last_step - end) * fit.batches_per_update > replayed
+    def _overruns(self) -> bool:
+        """Whether the call brings a budget of its own, and not just what the run had left."""
+        fit, plan = self.fit, self.earlier.plan
+        if fit.last_step is None:
+            return False
+        end = max(self.whole_fit.last_step or 0, plan.snapshot_steps[-1])
+        # A model that was saved in mid-epoch may have to replay that epoch.
+        replayed = (fit.steps_per_epoch or 0) * (fit.first_epoch > plan.first_epoch)
+        return (fit.last_step - end) * fit.batches_per_update > replayed
+
+    def _is_the_interrupted_model(self) -> bool:
+        """Whether the run stopped just where the optimizer stands, as far as its snapshots show."""
+        earlier, now = self.earlier, self.fit.first_step
+        steps = earlier.plan.snapshot_steps
+        passed, reached = sum(step < now for step in steps), sum(step <= now for step in steps)
+        in_step = passed <= len(earlier.snapshots_of_plan) <= reached
+        return in_step and not earlier.is_finished and not self.request.save_at_steps
+
+    def _has_weights_of(self, finished: Manifest, custody: Custody) -> bool:
+        newest, own = finished.snapshots[-1], self.model.weights
+        if self.restored and self.fit.first_step >= newest.step:
+            return True  # A backup holds the weights from before any averaging.
+        found = custody.processes.on_chief(lambda: weights.inspect(own)[0], reads=own)
+        return found == newest.fingerprint
+
+    def _adds_cycles(self, finished: Manifest) -> bool:
+        if self.request.num_snapshots and self.request.num_snapshots > finished.num_cycles:
+            return True  # If that cannot be planned, the run's start says why.
+        return self._plan(self.fit, finished.num_cycles) is not None

@@ -1,69 +1,81 @@
 """One `fit` call's part in a run, from its first batch to its end."""
 
 import contextlib
+import dataclasses
 import warnings
 from typing import Any
 
 import keras
 
 from keras_snapshot.ground import objectives
-from keras_snapshot.store.manifest import Manifest, Snapshot
-from keras_snapshot.store.run_directory import RunDirectory
-from keras_snapshot.training import installed_rate, optimizers, plan_checks, restarts, resuming
+from keras_snapshot.store.manifest import Manifest, Plan, Snapshot
+from keras_snapshot.training import installed_rate, optimizers, plan_checks, restarts
+from keras_snapshot.training.backups import Backups
+from keras_snapshot.training.custody import Custody
 from keras_snapshot.training.fit_call import FitCall
 from keras_snapshot.training.planning import make_plan
 from keras_snapshot.training.progress import Progress
 from keras_snapshot.training.recorder import Recorder
 from keras_snapshot.training.request import Request
+from keras_snapshot.training.resuming import Arrival
 
 
 class Run:
-    """Begins a run or resumes one, and saves each snapshot when it is due."""
+    """Begins, resumes or extends a run, and saves each snapshot when it is due."""
 
     def __init__(
         self,
-        store: RunDirectory,
+        custody: Custody,
+        backups: Backups,
         request: Request,
         model: keras.Model,
         fit: FitCall,
         restored: bool,
     ) -> None:
-        for leaf in optimizers.leaves(model.optimizer):
-            installed_rate.release(leaf)
-        earlier = store.read()
-        manifest = earlier and resuming.resumed_run(store, earlier, request, model, fit, restored)
-        self._whole_fit = resuming.as_first_called(fit, manifest) if manifest else fit
-        plan, schedules = make_plan(request, model.optimizer, self._whole_fit)
-        steps = plan.snapshot_steps
+        self._backups, self._processes = backups, custody.processes
         self._may_skip = optimizers.may_skip_steps(model.optimizer)
-        if manifest is None:
-            plan_checks.check_new_run(request, steps, fit)
-            manifest = Manifest(
-                plan, objectives.to_json(objectives.of_model(model)), restarts.new_seed()
+        earlier = custody.earlier
+        arrival = Arrival(earlier, request, model, fit, restored) if earlier else None
+        self.is_resumed = arrival is not None and not arrival.why_not_a_resume
+        if arrival and self.is_resumed:
+            manifest, self._whole_fit = dataclasses.replace(arrival.earlier), arrival.whole_fit
+            plan, schedules = make_plan(
+                request, model.optimizer, self._whole_fit, manifest.cycles_before
             )
-        elif not self._may_skip:
-            plan_checks.check_control(request, steps, fit)
+            if not self._may_skip:
+                plan_checks.check_control(request, plan.snapshot_steps, fit)
+        else:
+            finished, self._whole_fit = arrival.run_to_extend(custody) if arrival else None, fit
+            before = finished.num_cycles if finished else 0
+            plan, schedules = make_plan(request, model.optimizer, fit, before)
+            plan_checks.check_new_run(request, plan.snapshot_steps, fit)
+            manifest = _extended(finished, plan) if finished else self._new_manifest(model, plan)
 
         # A model that `fit` builds can be checked only after its first step.
         self._unchecked_choice = plan.reinitialize
         self._check_restart(model)
 
-        self.num_snapshots = len(steps)
-        saved = {snapshot.cycle for snapshot in manifest.snapshots}
-        ahead = [(cycle, step) for cycle, step in enumerate(steps, 1) if step >= fit.first_step]
-        self.progress = Progress(fit, [pair for pair in ahead if pair[0] not in saved])
-        self._recorder = Recorder(store, manifest, earlier, request)
+        self.num_snapshots = manifest.num_cycles
+        # Snapshots beyond the count stay listed until the first of them has been taken again.
+        kept = [one for one in manifest.snapshots_of_plan if one.step <= fit.first_step]
+        self._has_snapshot = bool(kept)
+        last_kept = kept[-1].cycle if kept else manifest.cycles_before
+        cycles = enumerate(plan.snapshot_steps, manifest.cycles_before + 1)
+        ahead = [(cycle, end) for cycle, end in cycles if end >= fit.first_step]
+        self.progress = Progress(fit, [pair for pair in ahead if pair[0] > last_kept])
+        self._recorder = Recorder(custody, manifest, request)
         self._last_saved_at = -1  # A count of executions.
         self.epoch = fit.first_epoch  # The one under way.
         # The cycle that has just ended. A backup made at its end holds the weights before a redraw.
-        ended = (one.cycle for one in manifest.snapshots if one.step == fit.first_step)
-        self.restart_after = next(ended, None)
+        just_ended = self._has_just_reached(kept[-1].step) if kept else not self.is_resumed
+        self.restart_after = last_kept if just_ended else None
 
         # Should anything below fail, the next fit undoes these, as it does after an interruption.
         self._changes = contextlib.ExitStack()
         self._changes.callback(installed_rate.retrace, model)
         installed_rate.undo_at_next_fit(model, self._changes)
         self._recorder.prepare(model, self._changes)
+        custody.claim()
         for leaf, schedule in zip(optimizers.leaves(model.optimizer), schedules, strict=False):
             installed_rate.InstalledRate(leaf, schedule, fit.first_step).install(self._changes)
         installed_rate.retrace(model)
@@ -87,7 +99,8 @@ class Run:
         cycle, self.restart_after = self.restart_after, None
         manifest = self._recorder.manifest
         if cycle and self.progress.pending and manifest.plan.reinitialize:
-            restarts.redraw(model, manifest.plan.reinitialize, manifest.seed, cycle)
+            with self._processes.scope():
+                restarts.redraw(model, manifest.plan.reinitialize, manifest.seed, cycle)
 
     def save_at_completion(self, model: keras.Model) -> Snapshot | None:
         """Save the snapshot that would be due if loss scaling had not skipped steps."""
@@ -122,6 +135,16 @@ class Run:
                 stacklevel=2,
             )
 
+    def _has_just_reached(self, step: int) -> bool:
+        """Whether the call begins where the run first got control at `step`."""
+        fit, whole = self.progress.fit, self._whole_fit
+        batches = whole.first_batch + whole.batches_in(whole.executions_to(step))
+        return fit.first_step == step and fit.first_batch <= batches
+
+    def _new_manifest(self, model: keras.Model, plan: Plan) -> Manifest:
+        seed = self._processes.on_chief(restarts.new_seed)
+        return Manifest(plan, objectives.to_json(objectives.of_model(model)), seed)
+
     def _after_first_execution(self, model: keras.Model, batches: int) -> None:
         if batches == self.progress.fit.first_batch and not self._may_skip:
             raise ValueError(
@@ -141,11 +164,20 @@ class Run:
     ) -> Snapshot | None:
         # Between epochs the weights are still the last epoch's, but Keras has reset the metrics.
         epoch = self.epoch if between_epochs else self.epoch + 1
-        logs = {} if between_epochs else model.get_metrics_result()
+        has_logs = self.progress.executions and not between_epochs
+        logs = model.get_metrics_result() if has_logs else {}
+        if self.progress.pending and not self._has_snapshot:
+            self._recorder.open(model)
+            self._backups.ensure_one()
         snapshot = self._recorder.save(model, cycle, self._step(model), epoch, logs)
         if snapshot is not None:
-            self._last_saved_at = self.progress.executions
+            self._last_saved_at, self._has_snapshot = self.progress.executions, True
         return snapshot
 
     def _step(self, model: keras.Model) -> int:
         return optimizers.batches_seen(model.optimizer) // self.progress.fit.batches_per_update
+
+
+def _extended(finished: Manifest, plan: Plan) -> Manifest:
+    plans = [*finished.earlier_plans, finished.plan]
+    return dataclasses.replace(finished, plan=plan, earlier_plans=plans)

@@ -7,13 +7,11 @@ from typing import Any
 
 import keras
 
-from keras_snapshot.ground import internals
-from keras_snapshot.store.manifest import Snapshot
+from keras_snapshot.ground.running_fit import running_fit
 from keras_snapshot.store.run_directory import RunDirectory
 from keras_snapshot.training import optimizers
-from keras_snapshot.training.fit_call import FitCall
+from keras_snapshot.training.attendant import Attendant
 from keras_snapshot.training.request import Request
-from keras_snapshot.training.run import Run
 
 Logs = dict[str, Any] | None
 
@@ -32,8 +30,10 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
     the callback follows it. Any other schedule needs `save_at_steps`.
 
     Args:
-        directory: Where the run is kept. One directory holds one run.
+        directory: Where the run is kept: a path, or a URL such as `"gs://bucket/run"`. One
+            directory holds one run.
         num_snapshots: The number of cycles. Defaults to that of the optimizer's schedule, or to 5.
+            To extend a finished run, give the number that it should have in all.
         overwrite: Whether to delete another run's snapshots from `directory`, rather than refuse
             it. A run that is being resumed is never deleted, nor is any other file.
         save_weights_only: Whether to save weights alone, for a model that Keras cannot describe.
@@ -78,92 +78,57 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
             reinitialize,
             first_cycle,
         )
-        self._fit: internals.RunningFit | None = None
-        self._run: Run | None = None
-        self._batches_at_call = self._first_epoch = self._thread = 0
+        self._attendant: Attendant | None = None
+        self._batches_at_call = 0
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
-        self._fit = self._run = None
-        if internals.running_fit():  # No other callback has run yet, so none has restored.
+        self._attendant = None
+        if running_fit():  # No other callback has run yet, so none has restored.
             self._batches_at_call = optimizers.batches_seen(model.optimizer)
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        self._fit, self._run = internals.running_fit(), None
-        if self._fit is None:
+        fit, self._attendant = running_fit(), None
+        if fit is None:
             raise ValueError("SnapshotCheckpoint works inside `model.fit`. Pass it in `callbacks`.")
-        callbacks = self._fit.callbacks
-        self._check_neighbours(callbacks)
+        self._check_neighbours(fit.callbacks)
         # Go first, so that a snapshot is safe before another callback backs up, swaps the weights
         # or raises, and so that loggers see the rate. `fit` has its own copy of the user's list.
-        callbacks.insert(0, callbacks.pop(callbacks.index(self)))
-        self._thread = threading.get_ident()
+        fit.callbacks.insert(0, fit.callbacks.pop(fit.callbacks.index(self)))
+        self._attendant = Attendant(
+            fit, lambda: self.model, self._store, self._request, self._batches_at_call, self._say
+        )
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        if self._run is None:
-            self._first_epoch = epoch
-        else:
-            self._run.epoch = epoch
+        if self._attendant:
+            self._attendant.before_epoch(epoch)
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        run = self._run or self._start()
-        progress = run.progress
-        if progress.slack < progress.fit.steps_per_execution or run.restart_after:
-            self._announce(run, run.save_due(self.model, next_batch=batch))
-            run.restart_if_due(self.model)
-        progress.count_execution()
+        if self._attendant:
+            self._attendant.before_execution(batch)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         # In another thread the next step may be under way; the next hook saves instead.
-        if threading.get_ident() == self._thread:
-            self._after_execution()
+        if self._attendant and self._attendant.batch_end_thread == threading.get_ident():
+            self._attendant.after_execution()
 
     def on_test_begin(self, logs: Logs = None) -> None:
-        self._after_execution()
+        if self._attendant:
+            self._attendant.after_execution()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        if self._run is None or logs is None:
-            return
-        self._after_execution()
-        if epoch + 1 == self._run.progress.fit.epochs:
-            self._announce(self._run, self._run.save_at_completion(self.model))
-        self._run.complete_metrics(logs)
-        logs.update(optimizers.rates_to_log(self.model.optimizer))
+        if self._attendant and logs is not None:
+            self._attendant.after_epoch(epoch, logs)
 
     def on_train_end(self, logs: Logs = None) -> None:
-        run, self._run, self._fit = self._run, None, None
-        if run is not None:
-            run.finish(self.model)
+        attendant, self._attendant = self._attendant, None
+        if attendant:
+            attendant.finish()
 
-    def _start(self) -> Run:
-        """Begin or resume the run. This waits for the first batch, when any restore is done."""
-        assert self._fit is not None
-        model = self.model
-        fit = FitCall(
-            first_epoch=self._first_epoch,
-            epochs=self._fit.epochs,
-            first_batch=optimizers.batches_seen(model.optimizer),
-            steps_per_epoch=self._fit.steps_per_epoch,
-            data_batches=self._fit.data_batches,
-            steps_per_execution=model.steps_per_execution,
-            batches_per_update=optimizers.batches_per_update(model.optimizer),
-        )
-        restored = fit.first_batch != self._batches_at_call
-        self._run = Run(self._store, self._request, model, fit, restored)
-        return self._run
-
-    def _after_execution(self) -> None:
-        if (run := self._run) is not None and run.progress.slack <= 0:
-            self._announce(run, run.save_due(self.model))
-
-    def _announce(self, run: Run, snapshot: Snapshot | None) -> None:
-        if snapshot is not None and self.verbose:
+    def _say(self, message: str) -> None:
+        if self.verbose:
             below_progress_bar = "\n" if (self.params or {}).get("verbose") in (1, "auto") else ""
-            print(
-                f"{below_progress_bar}Snapshot {snapshot.cycle}/{run.num_snapshots} at step "
-                f"{snapshot.step} (epoch {snapshot.epoch}): {self._store.shown(snapshot.file)}",
-                flush=True,
-            )
+            print(f"{below_progress_bar}{message}", flush=True)
 
     def _check_neighbours(self, callbacks: list[keras.callbacks.Callback]) -> None:
         if sum(isinstance(other, SnapshotCheckpoint) for other in callbacks) > 1:

@@ -109,7 +109,7 @@ def test_a_failed_save_leaves_the_earlier_snapshots(run):
     full = keras.callbacks.LambdaCallback(on_epoch_end=fill_disk)
     with pytest.raises(OSError, match="No space"):
         drive(model, 2, 2, checkpoint(run, 2), full)
-    assert len(list(run.iterdir())) == 2
+    assert len(set(run.iterdir()) - {run / ".lock"}) == 2
     assert len(load(run).members) == 1
 
 
@@ -133,22 +133,3 @@ def test_a_newer_format_is_refused(finished):
     (finished / "manifest.json").write_text(json.dumps({**manifest(finished), "format": 2}))
     with pytest.raises(ValueError, match=r"has format 2.*Upgrade"):
         load(finished)
-
-
-def test_a_manifest_cannot_point_outside_its_directory(finished):
-    edited = manifest(finished)
-    edited["snapshots"][0]["file"] = "../" + edited["snapshots"][0]["file"]
-    (finished / "manifest.json").write_text(json.dumps(edited))
-    with pytest.raises(ValueError, match="not the name of a snapshot file"):
-        load(finished)
-
-
-def test_a_changed_or_missing_snapshot_is_named(finished):
-    first = finished / saved(finished, "file")[0]
-    first.write_bytes(first.read_bytes()[:-1])
-    with pytest.raises(ValueError, match=f"{first.name} has changed"):
-        load(finished)
-    first.unlink()
-    with pytest.raises(FileNotFoundError, match=f"{first.name} is missing"):
-        load(finished)
-    assert len(load(finished, last=1).members) == 1

@@ -14,12 +14,13 @@ from tests.helpers import (
     manifest,
     odometer,
     ones,
+    opened,
     saved,
 )
 
 
 def contents(directory):
-    return {path.name: path.read_bytes() for path in directory.iterdir()}
+    return {path.name: path.read_bytes() for path in directory.glob("[!.]*")}
 
 
 def script(run, *, rate=0.1, backup_first=True, save_freq="epoch", crash=None, **options):
@@ -53,10 +54,12 @@ def test_a_resume_from_a_backup_by_step(run, crash):
 def test_snapshots_beyond_the_backup_are_taken_again(run):
     script(run, crash=15)  # After the third snapshot, and before its epoch's backup.
     assert saved(run, "step") == [5, 10, 15]
+    before = saved(run, "file")
     script(run, crash=1)
-    assert saved(run, "step") == [5, 10]
-    assert set(contents(run)) == {"manifest.json", *saved(run, "file")}
+    assert saved(run, "file") == before
     script(run)
+    assert saved(run, "file")[2] != before[2]
+    assert set(contents(run)) == {"manifest.json", *saved(run, "file")}
     assert_snapshots(run, equation_2(0.1, 20, 4), [5, 10, 15, 20])
 
 
@@ -99,11 +102,29 @@ def test_a_finished_run_is_not_resumed(run):
         drive(model, 4, 2, checkpoint(run, 2))
 
 
-def test_a_changed_plan_is_refused(run):
+@pytest.mark.parametrize("overwrite", [True, False])
+def test_a_changed_plan_is_refused(run, overwrite):
     script(run, crash=12)
-    backup = keras.callbacks.BackupAndRestore(run.with_name("backup"))
-    with pytest.raises(ValueError, match="its schedule or its steps differ"):
-        drive(odometer(), 5, 6, backup, checkpoint(run, 4))
+    before, backup = contents(run), keras.callbacks.BackupAndRestore(run.with_name("backup"))
+    with pytest.raises(ValueError, match=r"\[5, 10, 15, 20\] then.*back as they were"):
+        drive(odometer(), 5, 6, backup, checkpoint(run, 4, overwrite=overwrite))
+    assert contents(run) == before
+
+
+@pytest.mark.parametrize("overwrite", [True, False])
+@pytest.mark.parametrize("count", [0, 3])
+@pytest.mark.parametrize("rate", [0.1, ks.CosineCycles(0.1, 20, 4)], ids=["float", "schedule"])
+def test_a_lost_count_is_refused_with_a_fix_that_works(run, rate, count, overwrite):
+    script(run, rate=rate, crash=12)
+    before, model = contents(run), odometer(rate)
+    model.set_weights(opened(run)[-1].get_weights())
+    model.optimizer.iterations.assign(count)
+    with pytest.raises(ValueError, match=r"lost its count.*iterations\.assign\(10\)"):
+        drive(model, 5, 4, checkpoint(run, 4, overwrite=overwrite), initial_epoch=2)
+    assert contents(run) == before
+    model.optimizer.iterations.assign(10)
+    drive(model, 5, 4, checkpoint(run, 4), initial_epoch=2)
+    assert_snapshots(run, equation_2(0.1, 20, 4), [5, 10, 15, 20])
 
 
 def test_another_architecture_is_refused(run):
@@ -149,13 +170,22 @@ def test_another_warmed_up_model_does_not_resume_a_run(run):
 
 
 @pytest.mark.parametrize("epochs", [1, 4])
-def test_an_interrupted_cell_that_is_run_again_plans_afresh(run, epochs):
+def test_an_interrupted_cell_that_is_run_again_finishes_its_run(run, epochs):
     model, batches = odometer(), 20 // epochs
     with pytest.raises(CrashError):
         drive(model, batches, epochs, checkpoint(run, 4, overwrite=True), crash_after(18))
-    model.set_weights([ones(1) * 0])
     drive(model, batches, epochs, checkpoint(run, 4, overwrite=True))
-    assert_snapshots(run, equation_2(0.1, 20, 4), [23, 28, 33, 38], first_step=18)
+    assert_snapshots(run, equation_2(0.1, 20, 4), [5, 10, 15, 20])
+    assert int(model.optimizer.iterations) == 20
+
+
+def test_a_warmed_up_model_does_not_resume_a_run_that_never_got_as_far(run):
+    script(run, crash=2)
+    model = odometer()
+    drive(model, 5, 2)
+    model.set_weights([ones(1) * 0])
+    drive(model, 5, 4, checkpoint(run, 4))
+    assert_snapshots(run, equation_2(0.1, 20, 4), [15, 20, 25, 30], first_step=10)
 
 
 def test_a_fit_whose_first_step_fails_overwrites_nothing(run):

@@ -1,0 +1,83 @@
+"""Turning one snapshot's file back into a model."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+
+from keras_snapshot.ground import architecture, copying, internals
+from keras_snapshot.ground.architecture import Description
+from keras_snapshot.ground.signature import is_graph
+
+ModelSource: TypeAlias = keras.Model | Callable[[], keras.Model]
+
+
+def from_file(
+    path: str, shown: str, inputs: Any, expected: Description, safe_mode: bool
+) -> keras.Model:
+    """The model in the file at `path`, which the user knows as `shown`."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*cannot be built automatically")
+            member = keras.saving.load_model(path, compile=False, safe_mode=safe_mode)
+        # Keras builds a subclassed model on floats, and if that fails, loads nothing into it.
+        if copying.build(member, inputs):
+            member.load_weights(path)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"Keras cannot rebuild the model in {shown}. Pass `model=` with a model of the same "
+            "architecture; or `custom_objects=` for custom layers; or safe_mode=False for Lambda "
+            f"layers in a run that you trust. Keras said: {error}"
+        ) from error
+    # Keras's own classes are trusted, so that a new release of it cannot make a run unreadable.
+    models = [layer for layer in internals.all_layers(member) if isinstance(layer, keras.Model)]
+    if not all(map(is_graph, models)) and (found := architecture.difference(expected, member)):
+        raise ValueError(
+            f"Keras rebuilt the model in {shown} wrongly: {found}. Pass `model=`, built as it was "
+            "for training. A subclassed model with arguments needs `get_config` to load without it."
+        )
+    return member
+
+
+def new_member(source: ModelSource, inputs: Any, expected: Description) -> keras.Model:
+    """A model of the architecture `expected`, to load weights into."""
+    cannot_copy = (
+        "Keras cannot copy `model`, and each member needs a copy. Pass a function that builds the "
+        "model instead, as in `model=build_model`."
+    )
+    member: Any = None
+    if isinstance(source, keras.Model):
+        try:
+            member = copying.copy_architecture(source)
+        except Exception as error:
+            raise ValueError(f"{cannot_copy} Keras said: {error}") from error
+    elif callable(source):
+        member = source()
+    if not isinstance(member, keras.Model):
+        raise ValueError(
+            f"`model` must be a Keras model, or a function that returns one. Received: {source!r}."
+        )
+    copying.build(member, inputs)
+    if found := architecture.difference(expected, member):
+        if isinstance(source, keras.Model) and not architecture.difference(expected, source):
+            raise ValueError(cannot_copy)
+        raise ValueError(
+            f"`model` is not the model of this run: {found}. Build it, and adapt its preprocessing "
+            "layers, exactly as for training."
+        )
+    return member
+
+
+def load_weights(member: keras.Model, path: str, others: list[keras.Model]) -> None:
+    """Load `member`, unless that changes a weight that it shares with `others`."""
+    theirs = {id(weight) for other in others for weight in other.weights}
+    shared = [(one, np.array(one.numpy())) for one in member.weights if id(one) in theirs]
+    member.load_weights(path)
+    for weight, before in shared:
+        if not np.array_equal(weight.numpy(), before):
+            raise ValueError(
+                f"The function passed as `model` gives models that share '{weight.path}', so each "
+                "snapshot would overwrite the last. Create the layers inside the function."
+            )

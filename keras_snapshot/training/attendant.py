@@ -1,0 +1,133 @@
+"""What the callback does during one `fit` call, from before any restore to the end."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_snapshot.ground.backend.distribution import Processes
+from keras_snapshot.ground.running_fit import RunningFit
+from keras_snapshot.store.manifest import Snapshot
+from keras_snapshot.store.run_directory import RunDirectory
+from keras_snapshot.training import installed_rate, optimizers
+from keras_snapshot.training.backups import Backups
+from keras_snapshot.training.custody import Custody
+from keras_snapshot.training.fit_call import FitCall
+from keras_snapshot.training.request import Request
+from keras_snapshot.training.resuming import Arrival
+from keras_snapshot.training.run import Run
+
+
+class Attendant:
+    """Takes the directory, places the call within its run, and passes Keras's hooks to a `Run`.
+
+    `model` gives the model with its variables up to date, which on JAX takes time.
+
+    Attributes:
+        batch_end_thread: The thread from which a batch's end may call `after_execution`.
+    """
+
+    def __init__(
+        self,
+        fit: RunningFit,
+        model: Callable[[], keras.Model],
+        store: RunDirectory,
+        request: Request,
+        batches_at_call: int,
+        say: Callable[[str], None],
+    ) -> None:
+        self._fit, self._model, self._store, self._request = fit, model, store, request
+        self._batches_at_call = batches_at_call
+        self._processes = Processes(model())
+        self._say = say if self._processes.is_chief else lambda _: None
+        # That thread depends on a process's other callbacks, and all must save at the same point.
+        self.batch_end_thread = None if self._processes.are_several else threading.get_ident()
+        self._backups = Backups(fit.callbacks, self._processes, before_each=self.after_execution)
+        self._run: Run | None = None
+        self._first_epoch = self._skipped = 0
+        fit.after_train_begin(self._after_restores)
+
+    def before_epoch(self, epoch: int) -> None:
+        self._backups.note_epoch(epoch)
+        if self._run is None:
+            self._fit.forget_start()
+            self._first_epoch = epoch
+        else:
+            self._run.epoch = epoch
+
+    def before_execution(self, batch: int) -> None:
+        run = self._run or self._start()
+        progress = run.progress
+        if progress.slack < progress.fit.steps_per_execution or run.restart_after:
+            self._announce(run, run.save_due(self._model(), next_batch=batch))
+            run.restart_if_due(self._model())
+        progress.count_execution()
+
+    def after_execution(self) -> None:
+        if (run := self._run) is not None and run.progress.slack <= 0:
+            self._announce(run, run.save_due(self._model()))
+
+    def after_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
+        if (run := self._run) is None:
+            return
+        self.after_execution()
+        if epoch + 1 == run.progress.fit.epochs:
+            self._announce(run, run.save_at_completion(self._model()))
+        run.complete_metrics(logs)
+        logs.update(optimizers.rates_to_log(self._model().optimizer))
+
+    def finish(self) -> None:
+        self._fit.forget_start()
+        self._custody.writer.release()
+        if self._run is not None:
+            self._run.finish(self._model())
+
+    def _after_restores(self) -> None:
+        """Take the directory, and have a resume begin at the batch at which its run stopped."""
+        model, self._first_epoch = self._model(), self._fit.first_epoch
+        for leaf in optimizers.leaves(model.optimizer):
+            installed_rate.release(leaf)
+        call, restored = self._call(model)
+        starts = self._processes.gather([call.first_epoch, call.first_step])
+        if any(start != starts[0] for start in starts):
+            raise ValueError(
+                f"The processes begin at different epochs and steps: {starts}. Restore the same "
+                "backup on each, from a directory that all of them can read."
+            )
+        self._custody = Custody(self._store, self._processes, self._fit.is_running)
+        if earlier := self._custody.earlier:
+            moved = Arrival(earlier, self._request, model, call, restored).caught_up()
+            if moved is not None:
+                self._fit.begin_at(moved.first_epoch, moved.skipped)
+                self._skipped = moved.skipped
+
+    def _start(self) -> Run:
+        """Begin or resume the run. This waits for the first batch, when any restore is done."""
+        model = self._model()
+        call, restored = self._call(model)
+        self._run = run = Run(self._custody, self._backups, self._request, model, call, restored)
+        if run.is_resumed:
+            self._say(f"Resuming the run in '{self._store}' after step {call.first_step}.")
+        return run
+
+    def _call(self, model: keras.Model) -> tuple[FitCall, bool]:
+        """The call as it stands, and whether a callback has restored the optimizer."""
+        call = FitCall(
+            first_epoch=self._first_epoch,
+            epochs=self._fit.epochs,
+            first_batch=optimizers.batches_seen(model.optimizer),
+            steps_per_epoch=self._fit.steps_per_epoch,
+            data_batches=self._fit.data_batches,
+            steps_per_execution=model.steps_per_execution,
+            batches_per_update=optimizers.batches_per_update(model.optimizer),
+            skipped=self._skipped,
+        )
+        return call, call.first_batch != self._batches_at_call
+
+    def _announce(self, run: Run, snapshot: Snapshot | None) -> None:
+        if snapshot is not None:
+            self._say(
+                f"Snapshot {snapshot.cycle}/{run.num_snapshots} at step {snapshot.step} (epoch "
+                f"{snapshot.epoch}): {self._store.shown(snapshot.file)}"
+            )
