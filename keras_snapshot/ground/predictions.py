@@ -1,0 +1,132 @@
+"""The members' outputs with their labels and weights, and the one layout that scores work on."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from keras_snapshot.ground import labels, probabilities
+from keras_snapshot.ground.output_kinds import Output
+from keras_snapshot.ground.probabilities import Array
+
+MAX_HELD_BYTES = 8 * 2**30
+
+_CHUNK_VALUES = 2**18  # Few enough to stay in the processor's cache.
+
+Part = TypeVar("Part")
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictions:
+    """Some samples' predictions, in double precision.
+
+    A sample has a prediction at each of its places: one for a plain classifier, and else one for
+    each pixel, token, sigmoid or real value.
+
+    Attributes:
+        output: The output that they come from.
+        values: `(members, samples, places, classes)`. Probabilities, with two classes for a
+            sigmoid; or real values, with one "class".
+        targets: `(samples, places, classes)`, or `None` without labels.
+        weights: `(samples, places)`. They are 0 where a place is masked or has no label.
+    """
+
+    output: Output
+    values: Array
+    targets: Any
+    weights: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class MemberOutputs:
+    """One output of every member for one batch, as the models and the data gave it.
+
+    Attributes:
+        values: `(members, samples, ...)`.
+        mask: Keras's mask of the output, if it has one.
+        ignore_class: The label that the output's loss leaves out, if there is one.
+    """
+
+    output: Output
+    values: Array
+    labels: Array | None = None
+    weights: Array | None = None
+    mask: Array | None = None
+    ignore_class: int | None = None
+
+    def predictions(self) -> Iterator[Predictions]:
+        """The batch in parts, so that the work on it takes little more memory than it does."""
+        count = self.values.shape[1]
+        for name, array in (("labels", self.labels), ("sample weights", self.weights)):
+            if array is not None and array.shape[:1] != (count,):
+                raise ValueError(
+                    f"A batch has {count} samples, but {name} of shape {array.shape}. Give one "
+                    "for each sample, and batch a dataset before you pass it."
+                )
+        size = max(1, _CHUNK_VALUES * count // max(1, self.values.size))
+        for start in range(0, count, size):
+            yield self._part(slice(start, start + size))
+
+    def _part(self, rows: slice) -> Predictions:
+        output, given = self.output, self.values[:, rows]
+        if probabilities.has_classes(output):
+            values = probabilities.of_members(given, output)
+        else:
+            values = given.astype(np.float64, order="C")[..., None]
+        members, *places, classes = values.shape
+        weights, mask = (
+            labels.weights_of(None if array is None else array[rows], tuple(places))
+            for array in (self.weights, self.mask)
+        )
+        weights, targets = weights * mask, None
+        if self.labels is not None:
+            targets, weights = labels.targets(
+                self.labels[rows], weights, output, given.shape[1:], self.ignore_class
+            )
+            targets = targets.reshape(places[0], -1, classes)
+        _check_and_fill(values, weights, output)
+        values = values.reshape(members, places[0], -1, classes)
+        return Predictions(output, values, targets, weights.reshape(places[0], -1))
+
+
+def predictions_of(batches: Iterable[MemberOutputs]) -> Iterator[Predictions]:
+    """The predictions of a whole pass, part by part."""
+    counts = False
+    for batch in batches:
+        for part in batch.predictions():
+            counts = counts or bool(part.weights.any())
+            yield part
+    if not counts:
+        raise ValueError("No sample counts: each has a weight of 0, is masked, or has no label.")
+
+
+def held(parts: Iterable[Part]) -> list[Part]:
+    """Keep `parts`, which are dataclasses of arrays, unless they pass `MAX_HELD_BYTES`."""
+    kept, size = [], 0
+    for part in parts:
+        size += sum(getattr(field, "nbytes", 0) for field in vars(part).values())
+        if size > MAX_HELD_BYTES:
+            raise ValueError(
+                f"Tuning on this data would hold over {MAX_HELD_BYTES / 2**30:g} GiB of "
+                "predictions. Pass fewer samples, or limit the batches with `steps`."
+            )
+        kept.append(part)
+    return kept
+
+
+def _check_and_fill(values: Array, weights: Array, output: Output) -> None:
+    """Refuse values that cannot be scored, or where they do not count, replace them."""
+    sums = values.sum(axis=-1)
+    valid = abs(sums - 1) < 0.05 if probabilities.has_classes(output) else np.isfinite(sums)
+    if valid.all():
+        return
+    if (wrong := ~valid & (weights > 0)).any():
+        found = f"The output '{output.name}' of member {np.argwhere(wrong)[0, 0]}"
+        if not np.isfinite(sums[wrong][0]):
+            raise ValueError(f"{found} is not finite. Check the inputs for NaN and infinity.")
+        raise ValueError(
+            f"{found} has the kind '{output.kind}', but does not hold class probabilities. If it "
+            f'holds logits, make the ensemble with output_kinds="{output.kind}_logits".'
+        )
+    values[~valid] = 1 / values.shape[-1]
