@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_snapshot.ground import backend, internals
+from keras_snapshot.ground import backend, internals, probabilities
 from keras_snapshot.ground.output_kinds import Output
 
 
@@ -22,39 +22,75 @@ class Combine(keras.layers.Layer):
         self.supports_masking = True
         self.built = True
 
-    def call(self, values: list[Any], *, shares: Sequence[float], output: Output) -> Any:
+    def call(
+        self, values: list[Any], *, shares: Sequence[float], output: Output, temperature: float
+    ) -> Any:
         dtype = keras.backend.standardize_dtype(values[0].dtype)
         if not keras.backend.is_float_dtype(dtype):
             return _vote(values, shares)
-        logits = [internals.hidden_logits(value) for value in values]
-        if output.kind in ("softmax_logits", "sigmoid_logits"):
-            return ops.cast(_logits_of_mean(values, shares, output), dtype)
-        terms = [_widened(value) for value in values]
-        if len(set(shares)) == 1:
-            mean = functools.reduce(operator.add, terms) * shares[0]
-        else:
-            mean = functools.reduce(operator.add, map(operator.mul, terms, shares))
-        mean = ops.cast(mean, dtype)
-        probabilities = output.kind in ("softmax", "sigmoid")
-        if probabilities and backend.losses_read_hidden_logits() and logits[0] is not None:
-            # Without them the loss would clip at 16.1, where the model's own does not.
-            hidden = _logits_of_mean(logits, shares, output)
-            internals.set_hidden_logits(mean, ops.cast(hidden, dtype))
-        return mean
+        mean = _mean(values, shares, output, dtype)
+        return mean if temperature == 1 else _tempered(mean, output, temperature)
 
     def compute_mask(self, values: list[Any], mask: Any = None) -> Any:
         return mask and mask[-1]
 
 
+def as_logits(value: Any, output: Output) -> Any:
+    """The logits of an output that has classes. Those of probabilities are finite."""
+    near_zero, near_one = probabilities.floors(keras.backend.standardize_dtype(value.dtype))
+    value = widened(value)
+    if probabilities.is_logits(output):
+        return value
+    logs = ops.log(ops.maximum(value, near_zero))
+    if probabilities.is_sigmoid(output):
+        return logs - ops.log(ops.maximum(1 - value, near_one))
+    return logs
+
+
+def _mean(values: list[Any], shares: Sequence[float], output: Output, dtype: str) -> Any:
+    if probabilities.is_logits(output):
+        return ops.cast(_logits_of_mean(values, shares, output), dtype)
+    terms = [widened(value) for value in values]
+    if len(set(shares)) == 1:
+        mean = functools.reduce(operator.add, terms) * shares[0]
+    else:
+        mean = functools.reduce(operator.add, map(operator.mul, terms, shares))
+    mean = ops.cast(mean, dtype)
+    logits = [internals.hidden_logits(value) for value in values]
+    has_classes = probabilities.has_classes(output)
+    if has_classes and backend.losses_read_hidden_logits() and logits[0] is not None:
+        # Without them the loss would clip at 16.1, where the model's own does not.
+        hidden = _logits_of_mean(logits, shares, output)
+        internals.set_hidden_logits(mean, ops.cast(hidden, dtype))
+    return mean
+
+
+def _tempered(mean: Any, output: Output, temperature: float) -> Any:
+    """`mean` with its logits divided by `temperature`, which keeps its classes in order.
+
+    The result is not narrowed to half precision, in which close classes would come to tie.
+    """
+    logits = as_logits(mean, output) / temperature
+    is_sigmoid = probabilities.is_sigmoid(output)
+    if not is_sigmoid:  # The members may give log probabilities.
+        logits = ops.log_softmax(logits, axis=output.axis)
+    if probabilities.is_logits(output):
+        return logits
+    result = ops.sigmoid(logits) if is_sigmoid else ops.exp(logits)
+    if backend.losses_read_hidden_logits():
+        internals.set_hidden_logits(result, logits)
+    return result
+
+
 def _logits_of_mean(logits: list[Any], shares: Sequence[float], output: Output) -> Any:
     """The logits of the mean probability, found without leaving the log domain."""
-    stacked = _widened(ops.stack(logits))
-    log_shares = _by_member([math.log(share) for share in shares], stacked, stacked.dtype)
+    stacked = widened(ops.stack(logits))
+    log_shares = by_member([math.log(share) for share in shares], stacked, stacked.dtype)
 
     def log_mean(logs: Any) -> Any:
         return ops.logsumexp(logs + log_shares, axis=0)
 
-    if output.kind in ("softmax", "softmax_logits"):
+    if not probabilities.is_sigmoid(output):
         return log_mean(ops.log_softmax(stacked, axis=output.axis + (output.axis >= 0)))
     return log_mean(ops.log_sigmoid(stacked)) - log_mean(ops.log_sigmoid(-stacked))
 
@@ -62,7 +98,7 @@ def _logits_of_mean(logits: list[Any], shares: Sequence[float], output: Output) 
 def _vote(values: list[Any], shares: Sequence[float]) -> Any:
     """The value with the most weight behind it, for labels and ids, which have no mean."""
     stacked = ops.stack(values)
-    weights = _by_member(shares, stacked, "float32")
+    weights = by_member(shares, stacked, "float32")
     winner, most = values[0], 0.0
     for value in values:  # Oldest first, so that the newest wins a tie.
         support = ops.sum(ops.cast(stacked == value, "float32") * weights, axis=0)
@@ -70,14 +106,14 @@ def _vote(values: list[Any], shares: Sequence[float]) -> Any:
     return winner
 
 
-def _by_member(numbers: Sequence[float], stacked: Any, dtype: Any) -> Any:
+def by_member(numbers: Sequence[float], stacked: Any, dtype: Any) -> Any:
     """One number for each member, shaped to go with their `stacked` outputs."""
     return ops.convert_to_tensor(
         np.reshape(numbers, (-1,) + (1,) * (len(stacked.shape) - 1)), dtype
     )
 
 
-def _widened(value: Any) -> Any:
+def widened(value: Any) -> Any:
     """`value` in at least single precision, in which a sum of many members does not stall."""
     is_half = keras.backend.standardize_dtype(value.dtype) in ("float16", "bfloat16")
     return ops.cast(value, "float32") if is_half else value

@@ -1,4 +1,4 @@
-"""Writing a SavedModel that has the model's own input and output names."""
+"""Exporting a model. A SavedModel gets the model's own input and output names."""
 
 import os
 from typing import Any
@@ -6,23 +6,44 @@ from typing import Any
 import keras
 
 from keras_snapshot.ground import backend
-from keras_snapshot.ground.signature import Signature, map_inputs
+from keras_snapshot.ground.signature import map_inputs
 
 
-def input_specs(signature: Signature) -> list[Any]:
+def write(
+    model: keras.Model,
+    inputs: Any,
+    output_names: list[str] | None,
+    filepath: str | os.PathLike[str],
+    format: str,
+    verbose: bool | None,
+    input_signature: list[Any] | None,
+    options: dict[str, Any],
+) -> None:
+    """Export `model` for the `inputs` of a signature. The later arguments are those of `export`.
+
+    `output_names` are in flattened order, or `None` for a model that gives a flat dict.
+    """
+    input_signature = input_signature or _input_specs(inputs)
+    if format == "tf_saved_model":
+        _saved_model(model, filepath, input_signature, output_names, verbose is not False, options)
+    else:
+        keras.Model.export(model, filepath, format, verbose, input_signature, **options)
+
+
+def _input_specs(inputs: Any) -> list[Any]:
     """The `input_signature` that Keras's exporters take."""
 
     def spec(input_: Any) -> keras.InputSpec:
         return keras.InputSpec(shape=input_.shape, dtype=input_.dtype, name=input_.name)
 
-    return [map_inputs(spec, signature.inputs)]
+    return [map_inputs(spec, inputs)]
 
 
-def write_saved_model(
+def _saved_model(
     model: keras.Model,
     filepath: str | os.PathLike[str],
     input_signature: list[Any],
-    output_names: list[str],
+    output_names: list[str] | None,
     verbose: bool,
     options: dict[str, Any],
 ) -> None:
@@ -38,6 +59,8 @@ def write_saved_model(
     serve = archive.add_endpoint("serve", call, input_signature, **options)
 
     def by_name(inputs: Any) -> dict[str, Any]:
+        if output_names is None:
+            return dict(serve(inputs))
         return dict(zip(output_names, keras.tree.flatten(serve(inputs)), strict=True))
 
     named = tf.function(by_name, input_signature=serve.input_signature, autograph=False)

@@ -1,5 +1,6 @@
 """Several models as one."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -9,7 +10,7 @@ from typing import Any, Self
 import keras
 
 from keras_snapshot.ground import copying, internals, objectives, signature
-from keras_snapshot.ground.output_kinds import check_kinds
+from keras_snapshot.ground.output_kinds import Output, check_kinds
 from keras_snapshot.ground.signature import Activations, Signature
 from keras_snapshot.models import export, loading, member_configs
 from keras_snapshot.models.combining import Combine
@@ -20,6 +21,7 @@ from keras_snapshot.models.members import (
     checked_views,
     run_member,
 )
+from keras_snapshot.models.uncertainty import WithUncertainty
 from keras_snapshot.store.run_directory import RunDirectory
 
 
@@ -54,6 +56,7 @@ class SnapshotEnsemble(keras.Model):
     Attributes:
         members: The models, oldest first.
         member_weights: Their shares, which sum to 1.
+        temperature: What `calibrate` fitted, or 1. For several outputs, a dict by name.
     """
 
     input_shape = _as_newest_member("input_shape")
@@ -132,6 +135,12 @@ class SnapshotEnsemble(keras.Model):
         return self._shares
 
     @property
+    def temperature(self) -> float | dict[str, float]:
+        known = self._notes.signature
+        each = {one.name: self._temperature_of(one) for one in (known.outputs if known else [])}
+        return each if len(each) > 1 else next(iter(each.values()), 1.0)
+
+    @property
     def input(self) -> Any:
         return self._symbolic_call()[0]
 
@@ -154,6 +163,10 @@ class SnapshotEnsemble(keras.Model):
         return history
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+        return self._combined(inputs, *self._run_members(inputs, training, mask))
+
+    def _run_members(self, inputs: Any, training: Any, mask: Any) -> tuple[list[Any], list[float]]:
+        """The outputs and the shares of the members that count."""
         counted = [index for index, share in enumerate(self.member_weights) if share]
         shares = [self.member_weights[index] for index in counted]
         results = [
@@ -161,12 +174,17 @@ class SnapshotEnsemble(keras.Model):
         ]
         for result in results[:-1]:
             keras.tree.assert_same_paths(result, results[-1])
+        return results, shares
+
+    def _combined(self, inputs: Any, results: list[Any], shares: list[float]) -> Any:
         known = self._notes.signature or self._adopt(
             Signature.of_call(inputs, results[-1]).with_activations(self._notes.activations)
         )
         by_output = zip(*map(keras.tree.flatten, results), strict=True)
         combined = [
-            self._combine(list(values), shares=shares, output=output)
+            self._combine(
+                list(values), shares=shares, output=output, temperature=self._temperature_of(output)
+            )
             for values, output in zip(by_output, known.outputs, strict=True)
         ]
         return keras.tree.pack_sequence_as(results[-1], combined)
@@ -193,9 +211,17 @@ class SnapshotEnsemble(keras.Model):
         Returns:
             For each output, an array of shape `(members, samples, ...)`.
         """
-        notes = self._notes
-        notes.predictor = notes.predictor or MemberPredictor(self)
-        return notes.predictor.predict(x, batch_size=batch_size, verbose=verbose, steps=steps)
+        return self._predictor().predict(x, batch_size=batch_size, verbose=verbose, steps=steps)
+
+    def with_uncertainty(self) -> keras.Model:
+        """A model that gives the predictions and their uncertainty, from one run of the members.
+
+        It predicts, saves and exports as the ensemble does, and gives a dict. Each prediction is
+        under its output's name. Classes add `"entropy"`, `"mutual_information"` and
+        `"disagreement"`, and real values add `"spread"`. With several outputs, those keys begin
+        with the output's name, as in `"label_entropy"`.
+        """
+        return WithUncertainty(self)
 
     @property
     def losses(self) -> list[Any]:
@@ -235,10 +261,7 @@ class SnapshotEnsemble(keras.Model):
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """As for any model. The members' optimizers are left out."""
-        known = self._notes.signature
-        # Before Keras empties the file.
-        member_configs.check_configs(list(self.members), known and known.inputs)
-        with internals.uncompiled(*self.members):
+        with self._saving():
             return super().save(filepath, *args, **kwargs)
 
     def export(
@@ -250,15 +273,9 @@ class SnapshotEnsemble(keras.Model):
         **kwargs: Any,
     ) -> None:
         """As for any model, but with the members' input and output names, for any batch size."""
-        known = self._notes.signature or self._signature_by_example(input_signature)
-        input_signature = input_signature or export.input_specs(known)
-        if format != "tf_saved_model":
-            super().export(filepath, format, verbose, input_signature, **kwargs)
-            return
+        known = self._signature_to_export(input_signature)
         names = [output.name for output in known.outputs]
-        export.write_saved_model(
-            self, filepath, input_signature, names, verbose is not False, kwargs
-        )
+        export.write(self, known.inputs, names, filepath, format, verbose, input_signature, kwargs)
 
     def get_config(self) -> dict[str, Any]:
         known = self._notes.signature
@@ -269,6 +286,7 @@ class SnapshotEnsemble(keras.Model):
             "views": keras.saving.serialize_keras_object(list(self.views)),
             "output_kinds": self._notes.output_kinds,
             "signature": known and known.to_json(),
+            "temperatures": dict(self._notes.temperatures),
             "run": self.run,
         }
 
@@ -276,9 +294,11 @@ class SnapshotEnsemble(keras.Model):
     def from_config(cls, config: dict[str, Any]) -> Self:
         config = dict(config)
         known, run = config.pop("signature"), config.pop("run")
+        temperatures = config.pop("temperatures")
         config["views"] = keras.saving.deserialize_keras_object(config["views"])
         ensemble = cls(member_configs.from_config(config.pop("members")), **config)
         ensemble.built = False  # So that Keras calls `build_from_config`, once it has built layers.
+        ensemble._notes.temperatures = dict(temperatures)
         ensemble._restore(known, run)
         return ensemble
 
@@ -315,15 +335,34 @@ class SnapshotEnsemble(keras.Model):
         self._notes.signature = found.with_kinds(loss, self._notes.output_kinds)
         return self._notes.signature
 
-    def _signature_by_example(self, input_signature: list[Any] | None) -> Signature:
-        """Learn the signature of subclassed members that have not been called through it."""
+    def _temperature_of(self, output: Output) -> float:
+        return self._notes.temperatures.get(output.name, 1.0)
+
+    def _predictor(self) -> MemberPredictor:
+        self._notes.predictor = self._notes.predictor or MemberPredictor(self)
+        return self._notes.predictor
+
+    def _saving(self) -> contextlib.AbstractContextManager[None]:
+        known = self._notes.signature
+        # Before Keras empties the file.
+        member_configs.check_configs(list(self.members), known and known.inputs)
+        return internals.uncompiled(*self.members)
+
+    def _signature_for(self, inputs: Any) -> Signature:
+        """The signature, which subclassed members show only once they are called on `inputs`."""
+        if self._notes.signature is None:
+            self(signature.map_inputs(keras.ops.convert_to_tensor, inputs))
+        assert self._notes.signature is not None
+        return self._notes.signature
+
+    def _signature_to_export(self, input_signature: list[Any] | None) -> Signature:
+        if self._notes.signature:
+            return self._notes.signature
         if input_signature:
             inputs = signature.describe_inputs(input_signature[0])
         elif (inputs := signature.guessed_inputs(self.members[-1])) is None:
             raise ValueError("The members' inputs are unknown. Call the ensemble on data first.")
-        self(signature.example(inputs))
-        assert self._notes.signature is not None
-        return self._notes.signature
+        return self._signature_for(signature.example(inputs))
 
     def _symbolic_call(self) -> tuple[Any, Any]:
         """The ensemble's symbolic inputs and outputs, to build a larger model from."""
@@ -342,6 +381,7 @@ class _Notes:
     signature: Signature | None = None
     activations: Activations | None = None
     symbolic_call: tuple[Any, Any] | None = None
+    temperatures: dict[str, float] = dataclasses.field(default_factory=dict)  # By output name.
     history: str = "null"
     loss_problem: str | None = None
     predictor: MemberPredictor | None = None

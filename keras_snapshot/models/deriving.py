@@ -1,0 +1,44 @@
+"""A new ensemble from the members of another."""
+
+from collections.abc import Mapping, Sequence
+
+from keras_snapshot.ground import objectives
+from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
+
+
+def derive(
+    ensemble: SnapshotEnsemble,
+    *,
+    indices: Sequence[int] | None = None,
+    member_weights: Sequence[float] | None = None,
+    temperatures: Mapping[str, float] | None = None,
+) -> SnapshotEnsemble:
+    """An ensemble like `ensemble` in all that is not given here. The members are not copied.
+
+    Args:
+        ensemble: It is left unchanged.
+        indices: The members to keep, in their new order. Their views, weights and records in the
+            run's history go with them.
+        member_weights: A weight for each member that is kept.
+        temperatures: By output name. The other outputs keep theirs.
+    """
+    kept = range(len(ensemble.members)) if indices is None else indices
+    notes, run = ensemble._notes, ensemble.run
+    if member_weights is None:
+        member_weights = [ensemble.member_weights[index] for index in kept]
+    derived = type(ensemble)(
+        [ensemble.members[index] for index in kept],
+        member_weights=member_weights,
+        views=[ensemble.views[index] for index in kept],
+        output_kinds=notes.output_kinds,
+    )
+    if found := objectives.of_model(ensemble):
+        derived.compile(optimizer=None, **objectives.with_fresh_metrics(found))
+    derived.run_eagerly, derived.jit_compile = ensemble.run_eagerly, ensemble.jit_compile
+    derived._notes.activations, derived._notes.loss_problem = notes.activations, notes.loss_problem
+    derived._notes.temperatures = {**notes.temperatures, **(temperatures or {})}
+    derived._restore(
+        notes.signature.to_json() if notes.signature else None,
+        run and {**run, "snapshots": [run["snapshots"][index] for index in kept]},
+    )
+    return derived
