@@ -1,0 +1,1 @@
+"""From an ensemble and data to a better or cheaper model."""

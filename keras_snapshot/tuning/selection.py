@@ -1,0 +1,75 @@
+"""Choosing an ensemble's members and their weights."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from keras_snapshot.ground import probabilities, scores
+from keras_snapshot.ground.batches import read_batches
+from keras_snapshot.ground.predictions import held, predictions_of
+from keras_snapshot.models.deriving import derive
+from keras_snapshot.models.member_outputs import member_outputs
+from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
+from keras_snapshot.tuning.greedy import choose_shares
+from keras_snapshot.tuning.temperature import fit_temperature
+
+
+def select_members(
+    ensemble: SnapshotEnsemble,
+    x: Any,
+    y: Any = None,
+    *,
+    sample_weight: Any = None,
+    metric: str | None = None,
+    output: str | int | None = None,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    verbose: Any = "auto",
+) -> SnapshotEnsemble:
+    """Return an ensemble of the members and weights that do best on validation data.
+
+    Members are picked greedily and with replacement, and weighted by how often. By `metric` and on
+    this data, the result is no worse than the best member, the plain mean, or `ensemble` itself.
+    It shares its members with `ensemble`, which is left unchanged.
+
+    ```python
+    ensemble = ks.select_members(ensemble, x_val, y_val)
+    print(ensemble.member_weights)
+    ```
+
+    Args:
+        ensemble: If the output is calibrated, its temperature is fitted again for the new weights.
+        x, y, sample_weight, batch_size, steps: Data unseen in training, as for `evaluate`.
+        metric: For classes `"log_loss"` (the default), `"error"` or `"brier"`. For real values
+            `"squared_error"` (the default) or `"absolute_error"`.
+        output: The name or index of the output to judge by, if there are several.
+        verbose: `"auto"` shows progress on a long pass, 1 always, and 0 never.
+    """
+    batches = read_batches(x, y, sample_weight, batch_size, steps, verbose)
+    rest = member_outputs(ensemble, batches, "select_members", output=output)
+    first = next(rest)
+    metric = scores.chosen(metric, first.output)
+    outputs = itertools.chain([first], rest)
+    current, temperature = np.array(ensemble.member_weights), ensemble._temperature_of(first.output)
+    if temperature == 1:
+        shares = choose_shares(predictions_of(outputs), metric, ensemble.member_weights)
+    else:
+        kept = held(outputs)
+        shares = choose_shares(predictions_of(kept), metric, ensemble.member_weights)
+        refitted = fit_temperature(predictions_of(kept), shares)
+        # The choice was made without a temperature, so with one it need not be the best.
+        options = [(shares, refitted), (current, temperature), (shares, 1.0)]
+        results = scores.means(
+            predictions_of(kept),
+            metric,
+            lambda values: (probabilities.pooled(values, *option) for option in options),
+        )
+        shares, temperature = options[int(results.argmin())]
+    indices = np.flatnonzero(shares).tolist()
+    return derive(
+        ensemble,
+        indices=indices,
+        member_weights=shares[indices].tolist(),
+        temperatures={first.output.name: temperature},
+    )
