@@ -1,0 +1,66 @@
+"""The loss on the straight line between two members' weights."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_snapshot.ground import scores
+from keras_snapshot.ground.batches import Batch
+from keras_snapshot.ground.predictions import predictions_of
+from keras_snapshot.ground.probabilities import Array
+from keras_snapshot.models.member_outputs import member_outputs
+from keras_snapshot.models.members import SideBySide, Stacks, run_member
+from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
+
+
+def scores_on_line(
+    ensemble: SnapshotEnsemble,
+    ends: Sequence[int],
+    positions: Array,
+    batches: Iterable[Batch],
+    output: str,
+    metric: str | None,
+) -> tuple[str, Array]:
+    """The score's name, and its value at each position: 0 is one member, and 1 the other."""
+    members = [ensemble.members[index] for index in ends]
+    shapes = [[tuple(weight.shape) for weight in member.weights] for member in members]
+    if shapes[0] != shapes[1]:
+        raise ValueError(
+            f"Members {ends[0]} and {ends[1]} have weights of different shapes, so no line joins "
+            "them. Choose two of one architecture with `members=`."
+        )
+    model = _Between(ensemble, members, [None, None])
+
+    def run(inputs: Any) -> Stacks:
+        rows = len(next(leaf for leaf in keras.tree.flatten(inputs) if leaf is not None))
+        each = [model.stacks((inputs, np.full(rows, at, "float32"))) for at in positions]
+        return [
+            (np.concatenate([values for values, _ in own]), own[0][1])
+            for own in zip(*each, strict=True)
+        ]
+
+    outputs = member_outputs(ensemble, batches, "plot_interpolation", output=output, run=run)
+    first = next(outputs)
+    metric = scores.chosen(metric, first.output)
+    return metric, scores.means(predictions_of(itertools.chain([first], outputs)), metric, iter)
+
+
+class _Between(SideBySide):
+    """Takes inputs and a position. It neither copies a member nor writes to one."""
+
+    def results(self, inputs: Any) -> list[Any]:
+        inputs, positions = inputs
+        start, end = self.members
+        # A scope hides the one around it, in which JAX keeps every variable.
+        state = {id(one): (one, one.value) for one in start.variables}
+        for own, other in zip(start.weights, end.weights, strict=True):
+            if own is not other and keras.backend.is_float_dtype(own.dtype):
+                a, b, share = own.value, other.value, ops.cast(positions[0], own.dtype)
+                # A constant may be infinite.
+                state[id(own)] = own, ops.where(ops.equal(a, b), a, a + (b - a) * share)
+        with keras.StatelessScope(list(state.values())):
+            return [run_member(start, None, inputs, training=False)]
