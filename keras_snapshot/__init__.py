@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from keras_snapshot.analysis.reporting import Report, report
 from keras_snapshot.models.image_view import ImageView
 from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
 from keras_snapshot.training.cosine_cycles import CosineCycles
 from keras_snapshot.training.cyclic_schedule import CyclicSchedule
 from keras_snapshot.training.snapshot_checkpoint import SnapshotCheckpoint
 from keras_snapshot.training.triangular_cycles import TriangularCycles
+from keras_snapshot.tuning.calibration import calibrate
+from keras_snapshot.tuning.selection import select_members
 
 __version__ = "0.1.0.dev0"
 
@@ -15,9 +18,13 @@ __all__ = [
     "CosineCycles",
     "CyclicSchedule",
     "ImageView",
+    "Report",
     "SnapshotCheckpoint",
     "SnapshotEnsemble",
     "TriangularCycles",
+    "calibrate",
+    "report",
+    "select_members",
 ]
 
 

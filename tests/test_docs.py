@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from tests.helpers import CAN_EXPORT, ROOT, blobs, classifier
@@ -22,6 +23,8 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     x, y = blobs(64)
     names = {"model": classifier(), "build_model": classifier}
     names.update(x_train=x, y_train=y, x_test=x, y_test=y)
+    # Some wrong labels, since no temperature fits data without errors.
+    names.update(x_val=x, y_val=np.where(np.arange(64) % 8, y, (y + 1) % 3))
     for block in blocks:
         exec(block, names)
     assert list(tmp_path.rglob("manifest.json"))

@@ -160,3 +160,10 @@ def set_backup_method(backup: keras.callbacks.BackupAndRestore, save: Callable[[
 def set_backup_epoch(backup: keras.callbacks.BackupAndRestore, epoch: int) -> None:
     """Left alone, a backup by step says epoch 0 throughout the first epoch after a restore."""
     backup._current_epoch = epoch
+
+
+def data_adapter(x: Any, y: Any, sample_weight: Any, batch_size: Any, steps: Any) -> Any:
+    """What `evaluate` reads its data through."""
+    from keras.src.trainers.data_adapters import get_data_adapter
+
+    return get_data_adapter(x, y, sample_weight, batch_size, steps)

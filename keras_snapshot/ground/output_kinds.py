@@ -46,13 +46,13 @@ def with_stated_kinds(outputs: list[Output], output_kinds: Any) -> list[Output]:
         )
     return [
         dataclasses.replace(output, kind=kind or output.kind)
-        for output, kind in zip(outputs, _for_each_output(output_kinds, names), strict=True)
+        for output, kind in zip(outputs, for_each_output(output_kinds, names), strict=True)
     ]
 
 
 def with_kinds_of_loss(outputs: list[Output], loss: Any) -> list[Output]:
     """Fill in the kinds that are still unknown from the loss of each output."""
-    losses = _for_each_output(loss, [output.name for output in outputs])
+    losses = for_each_output(loss, [output.name for output in outputs])
     return [
         output if output.kind or own is None else Output(output.name, *_kind_of_loss(own))
         for output, own in zip(outputs, losses, strict=True)
@@ -101,7 +101,7 @@ def _kind_of_loss(loss: Any) -> tuple[str, int]:
     return "values", -1
 
 
-def _for_each_output(setting: Any, names: list[str]) -> list[Any]:
+def for_each_output(setting: Any, names: list[str]) -> list[Any]:
     """Spread a setting over the outputs: one for all, one each in order, or by name."""
     if not keras.tree.is_nested(setting):
         return [setting] * len(names)

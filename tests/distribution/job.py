@@ -71,9 +71,7 @@ def on_jax(setup, rank, ports):
     jax.config.update("jax_num_cpu_devices", 4 // len(ports))
     if ports[1:]:
         address = f"127.0.0.1:{ports[0]}"
-        jax.distributed.initialize(
-            address, len(ports), rank, cluster_detection_method="deactivate"
-        )
+        jax.distributed.initialize(address, len(ports), rank, cluster_detection_method="deactivate")
     if setup == "data":
         distribution = keras.distribution.DataParallel(auto_shard_dataset=False)
         data = Batches(slice(rank * 8 // len(ports), (rank + 1) * 8 // len(ports)))

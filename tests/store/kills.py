@@ -37,7 +37,9 @@ def train(folder, backup_first, save_freq):
         keras.callbacks.BackupAndRestore(folder / "backup", save_freq),
         checkpoint(folder / "run", len(STEPS), reinitialize=1),
     ]
-    stepping = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: print(flush=True))
+    stepping = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: print(flush=True)
+    )
     callbacks = [*callbacks[:: 1 if backup_first else -1], stepping]
     model.fit(*blobs(40), batch_size=4, epochs=6, shuffle=False, verbose=0, callbacks=callbacks)
 
