@@ -76,11 +76,7 @@ class Report:
         Args:
             schedule: The run's schedule or fixed rate, if the manifest cannot rebuild it.
         """
-        run = self._run("the schedule")
-        marks = [snapshot["step"] for snapshot in run["snapshots"]]
-        plan = run["plan"]
-        schedules = map(run_curves.rebuilt, plan["schedules"]) if schedule is None else [schedule]
-        curves = [run_curves.rates(one, plan, marks) for one in schedules]
+        curves, marks = run_curves.of_run(self._run("the schedule"), schedule)
         plots.schedule(ax := plots.axis(ax), curves, marks)
         return ax
 

@@ -14,7 +14,26 @@ _POINTS = 300
 _POINTS_PER_CYCLE = 12
 
 
-def rebuilt(described: dict[str, Any] | None) -> Callable[[int], Any]:
+def of_run(run: dict[str, Any], schedule: Any) -> tuple[list[Curve], list[int]]:
+    """The rates of each optimizer, or of `schedule` if it is given, and the members' steps."""
+    parts: dict[int, list[Curve]] = {}
+    marks, cycles, end = [], 0, 0
+    for plan in [*run["earlier_plans"], run["plan"]]:
+        before, cycles = cycles, cycles + len(plan["snapshot_steps"])
+        steps = [one["step"] for one in run["snapshots"] if before < one["cycle"] <= cycles]
+        schedules = map(_rebuilt, plan["schedules"]) if schedule is None else [schedule]
+        curves = [_rates(one, plan, steps) for one in schedules]
+        shift = max(end - plan["first_batch"], 0)  # An extension may have had a new optimizer.
+        for place, (counts, values) in enumerate(curves):
+            new = counts + shift > end
+            parts.setdefault(place, []).append((counts[new] + shift, values[new]))
+        marks += [step + shift for step in steps]
+        end = int(curves[0][0][-1]) + shift
+    joined: list[Array] = [np.concatenate(own, axis=1) for own in parts.values()]
+    return [(counts, values) for counts, values in joined], marks
+
+
+def _rebuilt(described: dict[str, Any] | None) -> Callable[[int], Any]:
     """The schedule with this class name and config, among Keras's own and those registered."""
     base = keras.optimizers.schedules.LearningRateSchedule
     known = [
@@ -34,7 +53,7 @@ def rebuilt(described: dict[str, Any] | None) -> Callable[[int], Any]:
     )
 
 
-def rates(schedule: Any, plan: dict[str, Any], marks: list[int]) -> Curve:
+def _rates(schedule: Any, plan: dict[str, Any], marks: list[int]) -> Curve:
     """Counts of updates through the run, `marks` among them, and the rate of each one's last."""
     ends = plan["snapshot_steps"]
     cycle_ends = getattr(schedule, "cycle_ends", ends)
@@ -43,7 +62,7 @@ def rates(schedule: Any, plan: dict[str, Any], marks: list[int]) -> Curve:
     if [end // scale for end in cycle_ends] != ends:
         scale = 1
     first = getattr(schedule, "start_step", plan["first_batch"]) // scale
-    last = max(ends[-1], *marks)
+    last = max([ends[-1], *marks])
     even = np.linspace(min(first + 1, last), last, max(_POINTS, _POINTS_PER_CYCLE * len(ends)))
     restarts = [end + 1 for end in ends[:-1]]
     counts = np.unique([*even.astype(int), *ends, *restarts, *marks])

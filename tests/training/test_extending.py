@@ -14,6 +14,7 @@ from tests.helpers import (
     drive,
     manifest,
     odometer,
+    ones,
     opened,
     saved,
 )
@@ -93,3 +94,11 @@ def test_another_model_does_not_extend_a_run(run, model):
 def test_asking_for_no_more_snapshots_says_how_to_extend(run, model):
     with pytest.raises(ValueError, match="ask for more than its 2 snapshots"):
         drive(model, 4, 2, checkpoint(run))
+
+
+def test_the_schedule_is_plotted_through_every_extension(run, model):
+    drive(from_newest_snapshot(run, 0.05), 3, 1, checkpoint(run, 3))
+    ensemble = ks.SnapshotEnsemble.from_directory(run)
+    steps, rates = ks.report(ensemble, ones(2), ones(2)).plot_schedule().lines[0].get_data()
+    assert list(steps) == list(range(1, 12))
+    np.testing.assert_allclose(rates, cosines(0.1, [4, 4]) + cosines(0.05, [3]), rtol=1e-5)

@@ -1,0 +1,72 @@
+"""The Colab notebooks run in a real kernel, shortened, on two virtual CPU devices."""
+
+import re
+
+import pytest
+
+from tests.helpers import ROOT, saved
+
+pytestmark = pytest.mark.backends("tensorflow")  # Each chooses its own, and both need TensorFlow.
+
+# It follows the notebook's parameters, and comes before Keras is imported.
+SHORTENED = """
+STORAGE, DATA_DIR, DATASET = "{folder}/storage", "{folder}", "shades"
+EPOCHS, NUM_SNAPSHOTS, BATCH_SIZE = 4, 2, 8
+
+import os
+os.environ.update(KERAS_BACKEND="{backend}", JAX_NUM_CPU_DEVICES="2", NO_GCE_CHECK="true")
+import numpy as np, tensorflow as tf, tensorflow_datasets as tfds
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+tfds.core.utils.gcs_utils._is_gcs_disabled = True
+noise = np.random.default_rng(0).integers(0, 50, (96, 6, 6, 3), "uint8")
+rows = [(i, dict(image=noise[i] + 200 * (i % 2), label=i % 2)) for i in range(96)]
+features = dict(
+    image=tfds.features.Image(shape=(6, 6, 3)), label=tfds.features.ClassLabel(num_classes=2)
+)
+
+class Shades(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        described = tfds.features.FeaturesDict(features)
+        return tfds.core.DatasetInfo(
+            builder=self, features=described, supervised_keys=("image", "label")
+        )
+
+    def _split_generators(self, downloads):
+        return dict(train=iter(rows[:85]), test=iter(rows[85:]))
+
+    def _generate_examples(self):
+        pass
+
+import keras
+keras.utils.set_random_seed(0)
+"""
+
+
+@pytest.mark.parametrize(("name", "backend"), [("gpu", "tensorflow"), ("tpu", "jax")])
+def test_a_notebook_trains_resumes_and_serves(tmp_path, name, backend):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(ROOT / f"examples/colab_{name}.ipynb", as_version=4)
+    assert any(f'["KERAS_BACKEND"] = "{backend}"' in cell.source for cell in notebook.cells)
+    cells = []
+    for cell in notebook.cells:
+        tags = cell.metadata.get("tags", [])
+        if "training" in tags:  # The machine is taken away in the third epoch.
+            stop = "keras.callbacks.LambdaCallback(lambda epoch, _: 1 / (epoch - 2))"
+            source = cell.source.replace("callbacks=callbacks", f"callbacks=[*callbacks, {stop}]")
+            cells.append(nbformat.v4.new_code_cell(source, metadata={"tags": ["raises-exception"]}))
+        cells.append(cell)
+        if "parameters" in tags:
+            source = SHORTENED.format(folder=tmp_path.as_posix(), backend=backend)
+            cells.append(nbformat.v4.new_code_cell(source))
+    notebook.cells = cells
+    nbclient.execute(notebook, cwd=tmp_path, timeout=600)
+    printed = "".join(out.get("text", "") for cell in cells for out in cell.get("outputs", []))
+    assert "Devices: 2" in printed
+    assert re.search("Resuming the run in .* after step 20", printed)
+    assert saved(tmp_path / "storage/run", "step") == [20, 40]
+    assert "Served accuracy on one batch: 1.000" in printed
