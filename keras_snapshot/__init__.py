@@ -4,12 +4,16 @@ from typing import Any
 
 from keras_snapshot.analysis.reporting import Report, report
 from keras_snapshot.models.image_view import ImageView
+from keras_snapshot.models.snapshot_cascade import SnapshotCascade
 from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
 from keras_snapshot.training.cosine_cycles import CosineCycles
 from keras_snapshot.training.cyclic_schedule import CyclicSchedule
 from keras_snapshot.training.snapshot_checkpoint import SnapshotCheckpoint
 from keras_snapshot.training.triangular_cycles import TriangularCycles
+from keras_snapshot.tuning.averaging import average_weights
 from keras_snapshot.tuning.calibration import calibrate
+from keras_snapshot.tuning.cascading import build_cascade
+from keras_snapshot.tuning.distillation import distill
 from keras_snapshot.tuning.selection import select_members
 
 __version__ = "0.1.0.dev0"
@@ -19,10 +23,14 @@ __all__ = [
     "CyclicSchedule",
     "ImageView",
     "Report",
+    "SnapshotCascade",
     "SnapshotCheckpoint",
     "SnapshotEnsemble",
     "TriangularCycles",
+    "average_weights",
+    "build_cascade",
     "calibrate",
+    "distill",
     "report",
     "select_members",
 ]

@@ -8,13 +8,14 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_snapshot.ground import scores
-from keras_snapshot.ground.batches import Batch
+from keras_snapshot.ground import internals, scores
+from keras_snapshot.ground.batches import Batch, rows_in
 from keras_snapshot.ground.predictions import predictions_of
 from keras_snapshot.ground.probabilities import Array
 from keras_snapshot.models.member_outputs import member_outputs
-from keras_snapshot.models.members import SideBySide, Stacks, run_member
+from keras_snapshot.models.side_by_side import SideBySide, Stacks
 from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
+from keras_snapshot.models.stacking import isolated
 
 
 def scores_on_line(
@@ -33,11 +34,11 @@ def scores_on_line(
             f"Members {ends[0]} and {ends[1]} have weights of different shapes, so no line joins "
             "them. Choose two of one architecture with `members=`."
         )
-    model = _Between(ensemble, members, [None, None])
+    model = SideBySide(ensemble, lambda inputs: [_between(*members, *inputs)])
 
     def run(inputs: Any) -> Stacks:
-        rows = len(next(leaf for leaf in keras.tree.flatten(inputs) if leaf is not None))
-        each = [model.stacks((inputs, np.full(rows, at, "float32"))) for at in positions]
+        rows = rows_in(inputs)
+        each = [model.on_batch((inputs, np.full(rows, at, "float32"))) for at in positions]
         return [
             (np.concatenate([values for values, _ in own]), own[0][1])
             for own in zip(*each, strict=True)
@@ -49,18 +50,13 @@ def scores_on_line(
     return metric, scores.means(predictions_of(itertools.chain([first], outputs)), metric, iter)
 
 
-class _Between(SideBySide):
-    """Takes inputs and a position. It neither copies a member nor writes to one."""
-
-    def results(self, inputs: Any) -> list[Any]:
-        inputs, positions = inputs
-        start, end = self.members
-        # A scope hides the one around it, in which JAX keeps every variable.
-        state = {id(one): (one, one.value) for one in start.variables}
-        for own, other in zip(start.weights, end.weights, strict=True):
-            if own is not other and keras.backend.is_float_dtype(own.dtype):
-                a, b, share = own.value, other.value, ops.cast(positions[0], own.dtype)
-                # A constant may be infinite.
-                state[id(own)] = own, ops.where(ops.equal(a, b), a, a + (b - a) * share)
-        with keras.StatelessScope(list(state.values())):
-            return [run_member(start, None, inputs, training=False)]
+def _between(start: keras.Model, end: keras.Model, inputs: Any, positions: Any) -> Any:
+    """The outputs at a position on the line. This neither copies a member nor writes to one."""
+    values = {}
+    for own, other in zip(start.weights, end.weights, strict=True):
+        if own is not other and keras.backend.is_float_dtype(own.dtype):
+            a, b, share = own.value, other.value, ops.cast(positions[0], own.dtype)
+            # A constant may be infinite.
+            values[id(own)] = ops.where(ops.equal(a, b), a, a + (b - a) * share)
+    with isolated([start], values):
+        return start(inputs, **internals.call_arguments(start))

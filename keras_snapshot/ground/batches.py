@@ -29,11 +29,12 @@ def read_batches(
     batch_size: int | None = None,
     steps: int | None = None,
     verbose: Any = 0,
+    shuffle: bool = False,
 ) -> Iterator[Batch]:
     """Go through the data once, so that a dataset that reshuffles keeps its rows together.
 
     The arguments are those of `evaluate`. With `verbose="auto"`, a progress bar appears once the
-    pass has proved long.
+    pass has proved long. `shuffle` applies to arrays alone.
     """
     if verbose not in ("auto", 0, 1, 2):
         raise ValueError(f'`verbose` must be "auto", 0, 1 or 2. Received: {verbose!r}.')
@@ -43,9 +44,22 @@ def read_batches(
         steps = arguments.whole_number("steps", steps)
     elif _is_endless(x):
         raise ValueError("The data repeats without end. Pass `steps`: how many batches to read.")
-    adapter = internals.data_adapter(x, _as_array(y), _as_array(sample_weight), batch_size, steps)
+    y, sample_weight, shuffle = as_array(y), as_array(sample_weight), shuffle and are_arrays(x)
+    if y is None and sample_weight is not None:  # Keras would drop the weights.
+        batches = read_batches(x, sample_weight, None, batch_size, steps, verbose, shuffle)
+        return (Batch(batch.inputs, None, batch.labels) for batch in batches)
+    adapter = internals.data_adapter(x, y, sample_weight, batch_size, steps, shuffle)
     total = min(filter(None, (steps, adapter.num_batches)), default=None)
     return _with_progress(_one_pass(adapter, total), total, verbose)
+
+
+def are_arrays(x: Any) -> bool:
+    """Whether `x` is the data itself, and not a source of batches."""
+    return all(one is None or hasattr(one, "shape") for one in keras.tree.flatten(x))
+
+
+def rows_in(inputs: Any) -> int:
+    return len(next(leaf for leaf in keras.tree.flatten(inputs) if leaf is not None))
 
 
 def _one_pass(adapter: Any, total: int | None) -> Iterator[Batch]:
@@ -54,7 +68,7 @@ def _one_pass(adapter: Any, total: int | None) -> Iterator[Batch]:
     try:
         for data in itertools.islice(adapter.get_numpy_iterator(), total):
             inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
-            parts = inputs, _as_array(labels), _as_array(weights)
+            parts = inputs, as_array(labels), as_array(weights)
             is_empty = False
             yield Batch(*keras.tree.map_structure(_dense, parts))
     finally:
@@ -84,7 +98,7 @@ def _is_endless(x: Any) -> bool:
     return callable(cardinality) and int(cardinality(x)) == _INFINITE_CARDINALITY
 
 
-def _as_array(values: Any) -> Any:
+def as_array(values: Any) -> Any:
     """Labels or weights, with arrays in place of what Keras cannot slice or would misread."""
     if isinstance(values, list | tuple) and all(map(np.isscalar, keras.tree.flatten(values))):
         values = np.asarray(values)  # Keras would take it for a list of outputs.

@@ -2,6 +2,7 @@
 
 import tempfile
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -22,6 +23,23 @@ def copy_architecture(model: keras.Model) -> keras.Model:
     if set(map(id, copy.weights)) & set(map(id, model.weights)):
         raise ValueError("the copy shares weights with the original.")
     return copy
+
+
+def copy_model(model: keras.Model, inputs: Any) -> keras.Model:
+    """Return an uncompiled copy of `model` with its weights. `inputs` are its signature's."""
+    copy = copy_architecture(model)
+    build(copy, inputs)
+    set_weights(copy, [weight.value for weight in model.weights])
+    return copy
+
+
+def set_weights(model: keras.Model, values: Iterable[Any]) -> None:
+    """Give `model` weights of its own with these values."""
+    for weight, value in zip(model.weights, values, strict=True):
+        weight.assign(keras.ops.copy(value))  # JAX deletes the arrays that a step is given.
+    for layer in internals.all_layers(model):
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()  # It works from constants that it makes of its weights.
 
 
 def build(model: keras.Model, inputs: Any) -> bool:
@@ -105,7 +123,8 @@ def _copy_attributes(layer: keras.Layer, copies: Copies) -> keras.Layer:
         if any(isinstance(cell.cell_contents, keras.Layer | keras.Variable) for cell in cells):
             raise ValueError(f"'{name}' of '{layer.name}' is a function that holds on to a layer.")
         setattr(copy, name, _copy(value, copies))
-    copy.supports_masking, copy.built = layer.supports_masking, layer.built
+    copy.supports_masking = layer.supports_masking
+    internals.mark_built_like(copy, layer)
     return copy
 
 

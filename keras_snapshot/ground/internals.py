@@ -1,7 +1,7 @@
 """The private names of Keras objects that the package relies on, for want of public ones."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -35,6 +35,12 @@ def own_attributes(instance: Any) -> dict[str, Any]:
     attributes = {**vars(instance), **vars(instance).get("_modules", {})}
     bookkeeping = ("_self_", "_torch_params", "_jax_state", "_compile", "make_train_function")
     return {name: value for name, value in attributes.items() if not name.startswith(bookkeeping)}
+
+
+def mark_built_like(copy: keras.Layer, layer: keras.Layer) -> None:
+    """Give `copy` the shapes that `layer` was built for, without which it reloads empty."""
+    copy.built = layer.built
+    vars(copy)["_build_shapes_dict"] = layer._build_shapes_dict
 
 
 def producer(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor], int]:
@@ -142,28 +148,10 @@ def held_locally(variable: keras.Variable, value: Any) -> contextlib.AbstractCon
     return shadowed(variable, _value=value, _layout=None)
 
 
-def backup_files(backup: keras.callbacks.BackupAndRestore) -> tuple[str, str]:
-    """The paths of a backup's weights, and of the file that holds its epoch."""
-    return backup._weights_path, backup._training_metadata_path
-
-
-def write_backup(backup: keras.callbacks.BackupAndRestore, weights: str, position: str) -> None:
-    """Have Keras write a backup, to these paths in place of its `backup_files`."""
-    with shadowed(backup, _weights_path=weights, _training_metadata_path=position):
-        type(backup)._save_model(backup)
-
-
-def set_backup_method(backup: keras.callbacks.BackupAndRestore, save: Callable[[], None]) -> None:
-    backup._save_model = save
-
-
-def set_backup_epoch(backup: keras.callbacks.BackupAndRestore, epoch: int) -> None:
-    """Left alone, a backup by step says epoch 0 throughout the first epoch after a restore."""
-    backup._current_epoch = epoch
-
-
-def data_adapter(x: Any, y: Any, sample_weight: Any, batch_size: Any, steps: Any) -> Any:
+def data_adapter(
+    x: Any, y: Any, sample_weight: Any, batch_size: Any, steps: Any, shuffle: bool = False
+) -> Any:
     """What `evaluate` reads its data through."""
     from keras.src.trainers.data_adapters import get_data_adapter
 
-    return get_data_adapter(x, y, sample_weight, batch_size, steps)
+    return get_data_adapter(x, y, sample_weight, batch_size, steps, shuffle)

@@ -50,7 +50,7 @@ class RunningFit:
         """Before the first epoch, move the start to a point within `epoch`."""
         self._model._initial_epoch = epoch
         iterator = self._iterator
-        batches = _items_per_execution(iterator) if self.data_batches else 0
+        batches = _items_per_execution(iterator)
 
         def rest_of_epoch() -> Iterator[Any]:
             del iterator._enumerate_iterator

@@ -28,8 +28,7 @@ class Combine(keras.layers.Layer):
         dtype = keras.backend.standardize_dtype(values[0].dtype)
         if not keras.backend.is_float_dtype(dtype):
             return _vote(values, shares)
-        mean = _mean(values, shares, output, dtype)
-        return mean if temperature == 1 else _tempered(mean, output, temperature)
+        return tempered(mean_of(values, shares, output), output, temperature)
 
     def compute_mask(self, values: list[Any], mask: Any = None) -> Any:
         return mask and mask[-1]
@@ -47,7 +46,11 @@ def as_logits(value: Any, output: Output) -> Any:
     return logs
 
 
-def _mean(values: list[Any], shares: Sequence[float], output: Output, dtype: str) -> Any:
+def mean_of(
+    values: list[Any], shares: Sequence[float], output: Output, with_logits: bool = True
+) -> Any:
+    """The mean of real `values`, as suits their kind, `with_logits` behind it as Keras has them."""
+    dtype = values[0].dtype
     if probabilities.is_logits(output):
         return ops.cast(_logits_of_mean(values, shares, output), dtype)
     terms = [widened(value) for value in values]
@@ -57,19 +60,25 @@ def _mean(values: list[Any], shares: Sequence[float], output: Output, dtype: str
         mean = functools.reduce(operator.add, map(operator.mul, terms, shares))
     mean = ops.cast(mean, dtype)
     logits = [internals.hidden_logits(value) for value in values]
-    has_classes = probabilities.has_classes(output)
-    if has_classes and backend.losses_read_hidden_logits() and logits[0] is not None:
+    with_logits = with_logits and probabilities.has_classes(output)
+    if (
+        with_logits
+        and backend.losses_read_hidden_logits()
+        and all(one is not None for one in logits)
+    ):
         # Without them the loss would clip at 16.1, where the model's own does not.
         hidden = _logits_of_mean(logits, shares, output)
         internals.set_hidden_logits(mean, ops.cast(hidden, dtype))
     return mean
 
 
-def _tempered(mean: Any, output: Output, temperature: float) -> Any:
+def tempered(mean: Any, output: Output, temperature: float) -> Any:
     """`mean` with its logits divided by `temperature`, which keeps its classes in order.
 
     The result is not narrowed to half precision, in which close classes would come to tie.
     """
+    if temperature == 1:
+        return mean
     logits = as_logits(mean, output) / temperature
     is_sigmoid = probabilities.is_sigmoid(output)
     if not is_sigmoid:  # The members may give log probabilities.

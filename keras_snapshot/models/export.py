@@ -6,24 +6,24 @@ from typing import Any
 import keras
 
 from keras_snapshot.ground import backend
-from keras_snapshot.ground.signature import map_inputs
+from keras_snapshot.ground.signature import Signature, map_inputs
 
 
 def write(
     model: keras.Model,
-    inputs: Any,
-    output_names: list[str] | None,
+    known: Signature,
     filepath: str | os.PathLike[str],
     format: str,
     verbose: bool | None,
     input_signature: list[Any] | None,
     options: dict[str, Any],
 ) -> None:
-    """Export `model` for the `inputs` of a signature. The later arguments are those of `export`.
+    """Export `model` with the signature `known`. The later arguments are those of `export`.
 
-    `output_names` are in flattened order, or `None` for a model that gives a flat dict.
+    If the signature has no outputs, the model gives a flat dict, whose keys are their names.
     """
-    input_signature = input_signature or _input_specs(inputs)
+    input_signature = input_signature or _input_specs(known.inputs)
+    output_names = [output.name for output in known.outputs] or None
     if format == "tf_saved_model":
         _saved_model(model, filepath, input_signature, output_names, verbose is not False, options)
     else:

@@ -10,7 +10,7 @@ import keras
 
 from keras_snapshot.ground import arguments
 from keras_snapshot.ground.signature import Signature
-from keras_snapshot.models import rebuilding
+from keras_snapshot.models import rebuilding, tying
 from keras_snapshot.models.rebuilding import ModelSource
 from keras_snapshot.store.manifest import Manifest, ManifestError
 from keras_snapshot.store.run_directory import DamagedSnapshotError, RunDirectory
@@ -123,7 +123,9 @@ class Loader:
         failures: dict[str, Exception] = {}
         for file in run.files:
             try:
-                run.members[file] = self._member(run, file)
+                member = self._member(run, file)
+                first = next(iter(run.members.values()), member)
+                run.members[file] = tying.tied_to(member, first, is_ours=True)
             except damage as error:
                 failures[file] = error
                 if not self.skip_damaged:

@@ -11,6 +11,7 @@ import keras
 
 from keras_snapshot.ground import architecture, copying, internals
 from keras_snapshot.ground.signature import guessed_inputs, is_graph
+from keras_snapshot.models import tying
 
 Place = tuple[int, tuple[str, ...]]  # A member's index, and the layer names that lead into it.
 
@@ -48,7 +49,7 @@ def from_config(config: dict[str, Any]) -> list[keras.Model]:
         id(layers[index, tuple(path)]): layers[first_index, tuple(first_path)]
         for (index, path), (first_index, first_path) in config["ties"]
     }
-    return [_tied(model, firsts) for model in members]
+    return tying.AsTheyAre(tying.rewired(model, firsts) for model in members)
 
 
 def _check_rebuilds(model: keras.Model, inputs: Any) -> None:
@@ -70,14 +71,6 @@ def _places(layer: keras.Layer, place: Place) -> Iterator[tuple[Place, keras.Lay
         for inner in layer.layers:
             if not isinstance(inner, keras.layers.InputLayer):
                 yield from _places(inner, (place[0], (*place[1], inner.name)))
-
-
-def _tied(layer: keras.Layer, firsts: dict[int, keras.Layer]) -> keras.Layer:
-    if id(layer) in firsts:
-        return firsts[id(layer)]
-    if any(id(inner) in firsts for _, inner in _places(layer, (0, ()))):
-        return keras.models.clone_model(layer, clone_function=lambda inner: _tied(inner, firsts))
-    return layer
 
 
 def _keep_apart(config: Any, index: int) -> None:

@@ -10,7 +10,7 @@ from keras_snapshot.ground import internals, labels, probabilities
 from keras_snapshot.ground.batches import Batch
 from keras_snapshot.ground.output_kinds import Output, for_each_output
 from keras_snapshot.ground.predictions import MemberOutputs
-from keras_snapshot.models.members import Stacks
+from keras_snapshot.models.side_by_side import Stacks
 from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
 
 
@@ -35,11 +35,7 @@ def member_outputs(
         needs_classes: Whether an output without class probabilities is an error.
         run: What to run on a batch's inputs, in place of the members.
     """
-    if not isinstance(ensemble, SnapshotEnsemble):
-        raise ValueError(
-            f"`{caller}` takes a SnapshotEnsemble. Received: {ensemble!r}. Make one with "
-            "SnapshotEnsemble.from_directory(directory) or SnapshotEnsemble(models)."
-        )
+    check_is_ensemble(ensemble, caller)
     for batch in batches:
         if needs_labels and batch.labels is None:
             raise ValueError(
@@ -64,6 +60,14 @@ def member_outputs(
             labels.of_output("sample weights", batch.weights, names, index),
             mask,
             settings.get("ignore_class"),
+        )
+
+
+def check_is_ensemble(ensemble: Any, caller: str) -> None:
+    if not isinstance(ensemble, SnapshotEnsemble):
+        raise ValueError(
+            f"`{caller}` takes a SnapshotEnsemble. Received: {ensemble!r}. Make one with "
+            "SnapshotEnsemble.from_directory(directory) or SnapshotEnsemble(models)."
         )
 
 

@@ -1,15 +1,11 @@
-"""Checking that models can be members of one ensemble, and running them side by side."""
+"""Checking that models can be members of one ensemble."""
 
 import itertools
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_snapshot.ground import arguments, internals, signature
-
-# For each output in flattened order, an array of shape `(members, samples, ...)` and its mask.
-Stacks = list[tuple[Any, Any]]
 
 
 def checked_members(members: Any, kinds_stated: bool) -> list[keras.Model]:
@@ -63,93 +59,6 @@ def checked_views(views: Any, count: int) -> list[keras.Layer | None]:
             f"such as ImageView.spread({count}). Received: {views!r}."
         )
     return list(entries)
-
-
-def run_member(
-    member: keras.Model,
-    view: keras.Layer | None,
-    inputs: Any,
-    training: bool | None,
-    mask: Any = None,
-) -> Any:
-    """A member's outputs for its view of `inputs`, lined up with `inputs` themselves."""
-    options = internals.call_arguments(member, training, mask)
-    outputs = member(inputs if view is None else view(inputs), **options)
-    if view is None:
-        return outputs
-
-    def lined_up(output: Any) -> Any:
-        if len(output.shape) < 3:
-            return output
-        if not hasattr(view, "undo"):
-            raise ValueError(
-                f"An output of shape {tuple(output.shape)} has spatial axes, which the view "
-                f"'{view.name}' may have moved. Give the view an `undo(output, inputs)` method."
-            )
-        return view.undo(output, inputs)
-
-    return keras.tree.map_structure(lined_up, outputs)
-
-
-class MemberPredictor:
-    """Runs every member in one pass over the data.
-
-    This is not itself a Keras object, so an ensemble that holds one does not save it.
-    """
-
-    def __init__(self, ensemble: keras.Model) -> None:
-        self._model = SideBySide(ensemble, list(ensemble.members), list(ensemble.views))
-
-    def predict(self, x: Any, **options: Any) -> Any:
-        outputs = self._model.predict(x, **options)["outputs"]
-        return keras.tree.map_structure(lambda output: np.moveaxis(output, 1, 0), outputs)
-
-    def on_batch(self, inputs: Any) -> Stacks:
-        return self._model.stacks(inputs)
-
-
-class SideBySide(keras.Model):
-    """Members whose outputs are stacked and not combined. It is compiled as `ensemble` is."""
-
-    def __init__(self, ensemble: keras.Model, members: list[keras.Model], views: list[Any]) -> None:
-        super().__init__(name="members", autocast=False)
-        internals.pass_inputs_through(self)
-        self.members, self.views = members, views
-        self._masks = _Masks()
-        self.built = True
-        self.run_eagerly, self.jit_compile = ensemble.run_eagerly, ensemble.jit_compile
-
-    def results(self, inputs: Any) -> list[Any]:
-        pairs = zip(self.members, self.views, strict=True)
-        return [run_member(*pair, inputs, training=False) for pair in pairs]
-
-    def call(self, inputs: Any) -> dict[str, Any]:
-        results = self.results(inputs)
-        return {
-            "outputs": keras.tree.map_structure(lambda *own: keras.ops.stack(own, 1), *results),
-            **self._masks(keras.tree.flatten(results[-1])),
-        }
-
-    def stacks(self, inputs: Any) -> Stacks:
-        answer = self.predict_on_batch(inputs)
-        return [
-            (np.moveaxis(output, 1, 0), answer.get(f"mask_{index}"))
-            for index, output in enumerate(keras.tree.flatten(answer["outputs"]))
-        ]
-
-
-class _Masks(keras.layers.Layer):
-    """Makes outputs of the masks that Keras keeps behind a list of tensors."""
-
-    def __init__(self) -> None:
-        super().__init__(autocast=False, name="masks")
-        self.built = True
-
-    def call(self, tensors: list[Any], mask: Any = None) -> dict[str, Any]:
-        return {f"mask_{index}": one for index, one in enumerate(mask or []) if one is not None}
-
-    def compute_mask(self, tensors: list[Any], mask: Any = None) -> None:
-        return None
 
 
 def _mismatch(one: keras.Model, other: keras.Model, kinds_stated: bool) -> str | None:

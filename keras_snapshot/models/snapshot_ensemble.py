@@ -1,38 +1,26 @@
 """Several models as one."""
 
-import contextlib
-import dataclasses
-import json
 import os
 from collections.abc import Sequence
 from typing import Any, Self
 
 import keras
 
-from keras_snapshot.ground import copying, internals, objectives, signature
-from keras_snapshot.ground.backend.distribution import readable_everywhere
-from keras_snapshot.ground.output_kinds import Output, check_kinds
-from keras_snapshot.ground.signature import Activations, Signature
-from keras_snapshot.models import export, loading, member_configs
+from keras_snapshot.ground import internals
+from keras_snapshot.models import export, loading, tying
+from keras_snapshot.models.beside import Beside
 from keras_snapshot.models.combining import Combine
-from keras_snapshot.models.members import (
-    MemberPredictor,
-    checked_members,
-    checked_shares,
-    checked_views,
-    run_member,
-)
+from keras_snapshot.models.member_model import MemberModel
+from keras_snapshot.models.members import checked_shares, checked_views
 from keras_snapshot.models.rebuilding import ModelSource
+from keras_snapshot.models.runner import Runner, checked_execution, lined_up
+from keras_snapshot.models.side_by_side import SideBySide
 from keras_snapshot.models.uncertainty import WithUncertainty
 from keras_snapshot.store.run_directory import RunDirectory
 
 
-def _as_newest_member(name: str) -> property:
-    return property(lambda self: getattr(self.members[-1], name), doc=f"The members' `{name}`.")
-
-
 @keras.saving.register_keras_serializable("keras_snapshot")
-class SnapshotEnsemble(keras.Model):
+class SnapshotEnsemble(MemberModel):
     """The mean of several models, as a drop-in for any one of them.
 
     ```python
@@ -46,24 +34,23 @@ class SnapshotEnsemble(keras.Model):
     to a vote.
 
     Args:
-        members: Models with the same inputs and outputs, oldest first. They are not copied.
-            If the last is compiled, the ensemble takes its loss and metrics.
+        members: Models with the same inputs and outputs, oldest first. They are not copied,
+            but a frozen layer that is identical to the last member's is held once. If the last
+            is compiled, the ensemble takes its loss and metrics.
         member_weights: A number of zero or more for each member. They are scaled to sum to 1.
         views: For each member a layer that it sees the inputs through, or `None`. See `ImageView`.
             For an output with spatial axes, a view needs an `undo(output, inputs)` method.
         output_kinds: `"softmax"`, `"sigmoid"`, `"softmax_logits"`, `"sigmoid_logits"` or
             `"values"`; for several outputs, a list, or a dict by output name. By default an
             output's final activation decides, or else the `from_logits` of its loss.
+        execution: `"stacked"` runs the members as one vectorised pass, `"sequential"` runs them
+            one by one, and `"auto"` picks for the hardware, the model and the batch.
 
     Attributes:
         members: The models, oldest first.
         member_weights: Their shares, which sum to 1.
         temperature: What `calibrate` fitted, or 1. For several outputs, a dict by name.
     """
-
-    input_shape = _as_newest_member("input_shape")
-    output_shape = _as_newest_member("output_shape")
-    output_names = _as_newest_member("output_names")
 
     def __init__(
         self,
@@ -72,26 +59,16 @@ class SnapshotEnsemble(keras.Model):
         member_weights: Sequence[float] | None = None,
         views: Sequence[keras.Layer | None] | None = None,
         output_kinds: Any = None,
+        execution: str = "auto",
         **kwargs: Any,
     ) -> None:
-        models = checked_members(members, kinds_stated=output_kinds is not None)
-        super().__init__(autocast=False, **kwargs)
-        internals.pass_inputs_through(self)
-        self.members = models
-        self._shares = tuple(checked_shares(member_weights, len(models)))
-        self.views = checked_views(views, len(models))
+        super().__init__(
+            members, member_weights=member_weights, views=views, output_kinds=output_kinds, **kwargs
+        )
+        self._execution = checked_execution(execution)
         self._combine = Combine(name="combine")
-        self._notes = _Notes(check_kinds(output_kinds))
-        self.supports_masking = True
-        self.built = all(model.built for model in models)
-        newest = models[-1]
-        if found := objectives.of_model(newest):
-            self.compile(optimizer=None, **objectives.with_fresh_metrics(found))
-        if signature.is_graph(newest):
-            self._adopt(Signature.of_graph(newest))
-        elif newest.built:  # The rest shows at the first call, but tracing inside that is not safe.
-            inputs = signature.guessed_inputs(newest)
-            self._notes.activations = signature.traced_activations(newest, inputs)
+        if execution == "stacked" and self.built and not isinstance(members, tying.AsTheyAre):
+            self._new_runner().stack_for(execution)  # Raises now if they cannot be.
 
     @classmethod
     def from_directory(
@@ -104,6 +81,7 @@ class SnapshotEnsemble(keras.Model):
         member_weights: Sequence[float] | None = None,
         views: Sequence[keras.Layer | None] | None = None,
         output_kinds: Any = None,
+        execution: str = "auto",
         safe_mode: bool = True,
         skip_damaged: bool = False,
     ) -> Self:
@@ -119,20 +97,23 @@ class SnapshotEnsemble(keras.Model):
             member_weights: A weight for each snapshot that is loaded, oldest first.
             views: A view for each snapshot that is loaded, oldest first.
             output_kinds: Overrules the kinds that the run recorded.
+            execution: How the members are run.
             safe_mode: `False` lets a snapshot run the code of its `Lambda` layers.
             skip_damaged: Whether to leave out, with a warning, a snapshot that is missing or
                 damaged, and to do without a manifest that cannot be read.
         """
+        checked_execution(execution)
         loader = loading.Loader(RunDirectory(directory), last, model, safe_mode, skip_damaged)
         with keras.saving.custom_object_scope(custom_objects or {}):
             run = loader.load(
                 lambda n: (checked_shares(member_weights, n), checked_views(views, n))
             )
             ensemble = cls(
-                list(run.members.values()),
+                tying.AsTheyAre(run.members.values()),
                 member_weights=run.of_members(checked_shares(member_weights, len(run.files))),
                 views=run.of_members(views),
                 output_kinds=output_kinds,
+                execution=execution,
             )
             if run.manifest:
                 ensemble._restore(run.manifest.signature, run.history())
@@ -140,75 +121,11 @@ class SnapshotEnsemble(keras.Model):
         return ensemble
 
     @property
-    def member_weights(self) -> tuple[float, ...]:
-        return self._shares
+    def execution(self) -> str:
+        return self._execution
 
-    @property
-    def temperature(self) -> float | dict[str, float]:
-        known = self._notes.signature
-        each = {one.name: self._temperature_of(one) for one in (known.outputs if known else [])}
-        return each if len(each) > 1 else next(iter(each.values()), 1.0)
-
-    @property
-    def input(self) -> Any:
-        return self._symbolic_call()[0]
-
-    @property
-    def output(self) -> Any:
-        return self._symbolic_call()[1]
-
-    @property
-    def inputs(self) -> list[keras.KerasTensor]:
-        return list(keras.tree.flatten(self.input))
-
-    @property
-    def outputs(self) -> list[keras.KerasTensor]:
-        return list(keras.tree.flatten(self.output))
-
-    @property
-    def run(self) -> dict[str, Any] | None:
-        """For an ensemble from a directory, its run's plan and its members' records."""
-        history: dict[str, Any] | None = json.loads(self._notes.history)
-        return history
-
-    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+    def call(self, inputs: Any, training: bool = False, mask: Any = None) -> Any:
         return self._combined(inputs, *self._run_members(inputs, training, mask))
-
-    def _run_members(self, inputs: Any, training: Any, mask: Any) -> tuple[list[Any], list[float]]:
-        """The outputs and the shares of the members that count."""
-        counted = [index for index, share in enumerate(self.member_weights) if share]
-        shares = [self.member_weights[index] for index in counted]
-        results = [
-            run_member(self.members[i], self.views[i], inputs, training, mask) for i in counted
-        ]
-        for result in results[:-1]:
-            keras.tree.assert_same_paths(result, results[-1])
-        return results, shares
-
-    def _combined(self, inputs: Any, results: list[Any], shares: list[float]) -> Any:
-        known = self._notes.signature or self._adopt(
-            Signature.of_call(inputs, results[-1]).with_activations(self._notes.activations)
-        )
-        by_output = zip(*map(keras.tree.flatten, results), strict=True)
-        combined = [
-            self._combine(
-                list(values), shares=shares, output=output, temperature=self._temperature_of(output)
-            )
-            for values, output in zip(by_output, known.outputs, strict=True)
-        ]
-        return keras.tree.pack_sequence_as(results[-1], combined)
-
-    def predict_step(self, *args: Any) -> Any:
-        return readable_everywhere(super().predict_step(*args))
-
-    def compute_output_spec(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
-        return self.members[-1].compute_output_spec(inputs)
-
-    def compute_output_shape(self, input_shape: Any) -> Any:
-        return self.members[-1].compute_output_shape(input_shape)
-
-    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        return None  # The outputs already have the masks that the members gave them.
 
     def predict_members(
         self,
@@ -235,165 +152,84 @@ class SnapshotEnsemble(keras.Model):
         """
         return WithUncertainty(self)
 
-    @property
-    def losses(self) -> list[Any]:
-        """The mean of the members' penalties, so that the loss compares with one member's."""
-        return internals.collected_losses(self) or [
-            loss * share
-            for member, share in zip(self.members, self.member_weights, strict=True)
-            if share
-            for loss in member.losses
-        ]
-
-    def compile(self, *args: Any, **kwargs: Any) -> None:
-        """As for any model. Outputs of unknown kind take theirs from the loss."""
-        super().compile(*args, **kwargs)
-        if known := self._notes.signature:
-            self._adopt(known)
-        self._notes.predictor = None
-
-    def fit(self, *args: Any, **kwargs: Any) -> Any:
-        """As for any model, once it has been compiled with an optimizer."""
-        if self.compiled and self.optimizer is None:
-            raise ValueError("The ensemble has no optimizer. To train it, `compile` it with one.")
-        return super().fit(*args, **kwargs)
-
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        """As for any model."""
-        if self._notes.loss_problem and not self.compiled:
-            raise ValueError(self._notes.loss_problem)
-        own_loss = type(self.members[-1]).compute_loss is not keras.Model.compute_loss
-        own_step = type(self.members[-1]).test_step is not keras.Model.test_step
-        if self.compiled and self.loss is None and (own_loss or own_step):
-            raise ValueError(
-                "The members compute their loss in their own methods, which an ensemble cannot "
-                "use. Call `compile` on the ensemble with a loss."
-            )
-        return super().evaluate(*args, **kwargs)
-
-    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        """As for any model. The members' optimizers are left out."""
-        with self._saving():
-            return super().save(filepath, *args, **kwargs)
-
     def export(
         self,
         filepath: str | os.PathLike[str],
         format: str = "tf_saved_model",
         verbose: bool | None = None,
         input_signature: list[Any] | None = None,
+        *,
+        execution: str | None = None,
         **kwargs: Any,
     ) -> None:
-        """As for any model, but with the members' input and output names, for any batch size."""
+        """As for any model, but with the members' input and output names, for any batch size.
+
+        Args:
+            execution: How the export runs the members, if not as the ensemble does. `"auto"` goes
+                by this machine, so fix the choice for other hardware.
+        """
         known = self._signature_to_export(input_signature)
-        names = [output.name for output in known.outputs]
-        export.write(self, known.inputs, names, filepath, format, verbose, input_signature, kwargs)
+        served = self._served(checked_execution(execution or self._execution))
+        export.write(served, known, filepath, format, verbose, input_signature, kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        known = self._notes.signature
-        return {
-            "name": self.name,
-            "members": member_configs.to_config(list(self.members), known and known.inputs),
-            "member_weights": list(self.member_weights),
-            "views": keras.saving.serialize_keras_object(list(self.views)),
-            "output_kinds": self._notes.output_kinds,
-            "signature": known and known.to_json(),
-            "temperatures": dict(self._notes.temperatures),
-            "run": self.run,
-        }
+        return {**super().get_config(), "execution": self._execution}
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        config = dict(config)
-        known, run = config.pop("signature"), config.pop("run")
-        temperatures = config.pop("temperatures")
-        config["views"] = keras.saving.deserialize_keras_object(config["views"])
-        ensemble = cls(member_configs.from_config(config.pop("members")), **config)
-        ensemble.built = False  # So that Keras calls `build_from_config`, once it has built layers.
-        ensemble._notes.temperatures = dict(temperatures)
-        ensemble._restore(known, run)
-        return ensemble
+    def _counted(self) -> list[int]:
+        return [index for index, share in enumerate(self.member_weights) if share]
 
-    def get_build_config(self) -> dict[str, Any]:
-        return {"inputs": "in the signature"}
+    def _new_runner(self) -> Runner:
+        counted = self._counted()
+        return Runner([self.members[i] for i in counted], [self.views[i] for i in counted])
 
-    def build_from_config(self, config: dict[str, Any]) -> None:
-        known = self._notes.signature
-        for member in self.members:
-            copying.build(member, known and known.inputs)
-        self.built = True
+    def _run_members(self, inputs: Any, training: Any, mask: Any) -> tuple[list[Any], list[float]]:
+        """The outputs and the shares of the members that count."""
+        shares = [share for share in self.member_weights if share]
+        if not training:
+            return self._runner().results(inputs, mask, self._execution), shares
+        results = []
+        for member, view in ((self.members[i], self.views[i]) for i in self._counted()):
+            options = internals.call_arguments(member, training, mask)
+            outputs = member(inputs if view is None else view(inputs), **options)
+            results.append(lined_up(outputs, view, inputs))
+        return results, shares
 
-    def get_compile_config(self) -> dict[str, Any]:
-        return objectives.to_json(objectives.of_model(self))
+    def _combined(self, inputs: Any, results: list[Any], shares: list[float]) -> Any:
+        if keras.tree.is_nested(results[-1]):
+            for result in results[:-1]:
+                keras.tree.assert_same_paths(result, results[-1])
+        by_output = zip(*map(keras.tree.flatten, results), strict=True)
+        combined = [
+            self._combine(
+                list(values), shares=shares, output=output, temperature=self._temperature_of(output)
+            )
+            for values, output in zip(by_output, self._outputs_of(inputs, results[-1]), strict=True)
+        ]
+        return keras.tree.pack_sequence_as(results[-1], combined)
 
-    def compile_from_config(self, config: dict[str, Any]) -> None:
-        self._compile_from_json(config, fallback=None)
+    def _predictor(self) -> SideBySide:
+        """What runs every member, also those of weight 0."""
+        helpers, choice = self._notes.helpers, self._execution
+        if "predictor" not in helpers:
+            runner = Runner(self.members, self.views)
+            helpers["predictor"] = SideBySide(self, lambda one: runner.results(one, None, choice))
+        predictor: SideBySide = helpers["predictor"]
+        return predictor
 
-    def _compile_from_json(self, data: dict[str, Any], fallback: Any) -> None:
-        known = self._notes.signature
-        several_outputs = known is None or len(known.outputs) > 1
-        try:
-            self.compile(optimizer=None, **objectives.from_json(data, fallback, several_outputs))
-        except objectives.LossUnavailableError as error:
-            self._notes.loss_problem = str(error)
+    def _served(self, choice: str) -> keras.Model:
+        """The ensemble for an export. If that is stacked, so are its weights, once and for all."""
+        runner, shares = self._runner(), [share for share in self.member_weights if share]
+        stack = runner.stack_for(choice)
+        columns = stack.columns if stack else []
+        stacks = [
+            keras.Variable(keras.ops.stack([one.value for one in column]), name=column[-1].name)
+            for column in columns
+        ]
+        stacked = {id(weight) for column in columns for weight in column}
+        others = {id(one): one for part in self._parts() for one in part.variables}
 
-    def _restore(self, known: dict[str, Any] | None, history: dict[str, Any] | None) -> None:
-        self._notes.history = json.dumps(history)
-        if known:
-            self._adopt(Signature.from_json(known))
+        def call(inputs: Any) -> Any:
+            how, values = "stacked" if stack else "sequential", [one.value for one in stacks]
+            return self._combined(inputs, runner.results(inputs, None, how, values), shares)
 
-    def _adopt(self, found: Signature) -> Signature:
-        loss = self.loss if self.compiled else None
-        self._notes.signature = found.with_kinds(loss, self._notes.output_kinds)
-        return self._notes.signature
-
-    def _temperature_of(self, output: Output) -> float:
-        return self._notes.temperatures.get(output.name, 1.0)
-
-    def _predictor(self) -> MemberPredictor:
-        self._notes.predictor = self._notes.predictor or MemberPredictor(self)
-        return self._notes.predictor
-
-    def _saving(self) -> contextlib.AbstractContextManager[None]:
-        known = self._notes.signature
-        # Before Keras empties the file.
-        member_configs.check_configs(list(self.members), known and known.inputs)
-        return internals.uncompiled(*self.members)
-
-    def _signature_for(self, inputs: Any) -> Signature:
-        """The signature, which subclassed members show only once they are called on `inputs`."""
-        if self._notes.signature is None:
-            self(signature.map_inputs(keras.ops.convert_to_tensor, inputs))
-        assert self._notes.signature is not None
-        return self._notes.signature
-
-    def _signature_to_export(self, input_signature: list[Any] | None) -> Signature:
-        if self._notes.signature:
-            return self._notes.signature
-        if input_signature:
-            inputs = signature.describe_inputs(input_signature[0])
-        elif (inputs := signature.guessed_inputs(self.members[-1])) is None:
-            raise ValueError("The members' inputs are unknown. Call the ensemble on data first.")
-        return self._signature_for(signature.example(inputs))
-
-    def _symbolic_call(self) -> tuple[Any, Any]:
-        """The ensemble's symbolic inputs and outputs, to build a larger model from."""
-        graph = internals.graph_of(self.members[-1])
-        if graph is None:
-            return super().input, super().output
-        self._notes.symbolic_call = self._notes.symbolic_call or (graph.input, self(graph.input))
-        return self._notes.symbolic_call
-
-
-@dataclasses.dataclass
-class _Notes:
-    """What an ensemble knows besides its layers, kept where Keras does not track or save it."""
-
-    output_kinds: Any
-    signature: Signature | None = None
-    activations: Activations | None = None
-    symbolic_call: tuple[Any, Any] | None = None
-    temperatures: dict[str, float] = dataclasses.field(default_factory=dict)  # By output name.
-    history: str = "null"
-    loss_problem: str | None = None
-    predictor: MemberPredictor | None = None
+        return Beside(self, call, [*stacks, *(v for k, v in others.items() if k not in stacked)])

@@ -8,7 +8,9 @@ import keras
 from keras import ops
 
 from keras_snapshot.ground import internals, probabilities
+from keras_snapshot.ground.backend.distribution import readable_everywhere
 from keras_snapshot.ground.output_kinds import Output
+from keras_snapshot.ground.signature import Signature
 from keras_snapshot.models import export
 from keras_snapshot.models.combining import as_logits, by_member, widened
 
@@ -27,7 +29,7 @@ class WithUncertainty(keras.Model):
         self.built = True
         self.run_eagerly, self.jit_compile = ensemble.run_eagerly, ensemble.jit_compile
 
-    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+    def call(self, inputs: Any, training: bool = False, mask: Any = None) -> Any:
         results, shares = self.ensemble._run_members(inputs, training, mask)
         combined = keras.tree.flatten(self.ensemble._combined(inputs, results, shares))
         outputs = self.ensemble._notes.signature.outputs
@@ -43,6 +45,9 @@ class WithUncertainty(keras.Model):
                     )
                 answer[prefix + name] = measure
         return answer
+
+    def predict_step(self, *args: Any) -> Any:
+        return readable_everywhere(super().predict_step(*args))
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         return None  # The predictions already have the masks that the members gave them.
@@ -61,8 +66,8 @@ class WithUncertainty(keras.Model):
         **kwargs: Any,
     ) -> None:
         """As for the ensemble. The outputs have the names of their keys."""
-        inputs = self.ensemble._signature_to_export(input_signature).inputs
-        export.write(self, inputs, None, filepath, format, verbose, input_signature, kwargs)
+        known = Signature(self.ensemble._signature_to_export(input_signature).inputs, outputs=[])
+        export.write(self, known, filepath, format, verbose, input_signature, kwargs)
 
     def get_config(self) -> dict[str, Any]:
         return {"name": self.name, "ensemble": keras.saving.serialize_keras_object(self.ensemble)}

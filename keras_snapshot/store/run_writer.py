@@ -34,14 +34,20 @@ class RunWriter:
         if self._lock is not None:
             self._lock.release()
 
-    def open(self, manifest: Manifest, earlier: Manifest | None) -> None:
-        """Put `manifest` in the place of `earlier`, and delete the files that only that needed."""
+    def open(self, manifest: Manifest, earlier: Manifest | None) -> list[str]:
+        """Put `manifest` in the place of `earlier`, and delete the files that only that needed.
+
+        Returns:
+            The files that it lists and the directory lacks.
+        """
         manifest.writer = uuid.uuid4().hex[:6]
         self._write(manifest)
         kept = {snapshot.file for snapshot in manifest.snapshots}
-        for name in self._directory.names():
+        names = self._directory.names()
+        for name in names:
             if earlier and earlier.owns(name) and name not in kept:
                 self._directory.remove(name)
+        return sorted(kept - set(names))
 
     def add_snapshot(
         self, manifest: Manifest, model: keras.Model, weights_only: bool, **record: Any

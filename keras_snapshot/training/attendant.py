@@ -1,8 +1,9 @@
 """What the callback does during one `fit` call, from before any restore to the end."""
 
+import dataclasses
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import keras
 
@@ -10,13 +11,27 @@ from keras_snapshot.ground.backend.distribution import Processes
 from keras_snapshot.ground.running_fit import RunningFit
 from keras_snapshot.store.manifest import Snapshot
 from keras_snapshot.store.run_directory import RunDirectory
-from keras_snapshot.training import installed_rate, optimizers
+from keras_snapshot.training import bookmark, installed_rate, optimizers
 from keras_snapshot.training.backups import Backups
+from keras_snapshot.training.bookmark import Bookmark
 from keras_snapshot.training.custody import Custody
 from keras_snapshot.training.fit_call import FitCall
 from keras_snapshot.training.request import Request
 from keras_snapshot.training.resuming import Arrival
 from keras_snapshot.training.run import Run
+
+
+@dataclasses.dataclass(frozen=True)
+class AtCall:
+    """The optimizer as `fit` was given it, before any restore."""
+
+    batches: int
+    rates: list[float]
+
+    @classmethod
+    def of(cls, optimizer: keras.Optimizer) -> Self:
+        rates = [float(rate.numpy()) for rate in installed_rate.float_rates(optimizer)]
+        return cls(optimizers.batches_seen(optimizer), rates)
 
 
 class Attendant:
@@ -34,11 +49,11 @@ class Attendant:
         model: Callable[[], keras.Model],
         store: RunDirectory,
         request: Request,
-        batches_at_call: int,
+        at_call: AtCall,
         say: Callable[[str], None],
     ) -> None:
         self._fit, self._model, self._store, self._request = fit, model, store, request
-        self._batches_at_call = batches_at_call
+        self._at_call = at_call
         self._processes = Processes(model())
         self._say = say if self._processes.is_chief else lambda _: None
         # That thread depends on a process's other callbacks, and all must save at the same point.
@@ -63,6 +78,7 @@ class Attendant:
             self._announce(run, run.save_due(self._model(), next_batch=batch))
             run.restart_if_due(self._model())
         progress.count_execution()
+        self._bookmark.executions += 1
 
     def after_execution(self) -> None:
         if (run := self._run) is not None and run.progress.slack <= 0:
@@ -75,10 +91,14 @@ class Attendant:
         if epoch + 1 == run.progress.fit.epochs:
             self._announce(run, run.save_at_completion(self._model()))
         run.complete_metrics(logs)
+        self._bookmark.epoch, self._bookmark.executions = epoch + 1, 0
         logs.update(optimizers.rates_to_log(self._model().optimizer))
 
     def finish(self) -> None:
         self._fit.forget_start()
+        if self._run is not None and self._run.progress.executions:
+            self._backups.bring_up_to_date()
+        bookmark.put_on(self._model().optimizer, None)
         self._custody.writer.release()
         if self._run is not None:
             self._run.finish(self._model())
@@ -96,17 +116,42 @@ class Attendant:
                 "backup on each, from a directory that all of them can read."
             )
         self._custody = Custody(self._store, self._processes, self._fit.is_running)
-        if earlier := self._custody.earlier:
-            moved = Arrival(earlier, self._request, model, call, restored).caught_up()
-            if moved is not None:
-                self._fit.begin_at(moved.first_epoch, moved.skipped)
-                self._skipped = moved.skipped
+        place = self._accept_backup(model) or bookmark.of_optimizer(model.optimizer)
+        if (earlier := self._custody.earlier) is None:
+            return
+        if moved := Arrival(earlier, self._request, model, call, restored).caught_up(place):
+            self._fit.begin_at(moved.first_epoch, moved.skipped)
+            self._first_epoch, self._skipped = moved.first_epoch, moved.skipped
+        if self._first_epoch >= call.epochs:  # No batch will come, but a snapshot may be owed.
+            run = self._start()
+            run.epoch = call.epochs - 1
+            self._announce(run, run.save_due(model) or run.save_at_completion(model))
+
+    def _accept_backup(self, model: keras.Model) -> Bookmark | None:
+        """The bookmark of a restored backup, which must be of the run in the directory."""
+        if (found := self._backups.restored_from()) is None:
+            return None
+        (folder, place), earlier = found, self._custody.earlier
+        if earlier is None or earlier.run_id != place.run_id:
+            raise ValueError(
+                f"BackupAndRestore has restored '{folder}', which is a backup of another run than "
+                f"that in '{self._store}': it was made with '{place.directory}'. Give each run a "
+                "backup directory of its own. To start afresh, delete that one and build the "
+                "model again."
+            )
+        if not self._request.save_at_steps:  # Or the backup would hide that the rate was changed.
+            rates = installed_rate.float_rates(model.optimizer)
+            for variable, rate in zip(rates, self._at_call.rates, strict=True):
+                variable.assign(rate)
+        return place
 
     def _start(self) -> Run:
         """Begin or resume the run. This waits for the first batch, when any restore is done."""
         model = self._model()
         call, restored = self._call(model)
         self._run = run = Run(self._custody, self._backups, self._request, model, call, restored)
+        self._bookmark = Bookmark(run.run_id, str(self._store), call.first_epoch, call.skipped)
+        bookmark.put_on(model.optimizer, self._bookmark)
         if run.is_resumed:
             self._say(f"Resuming the run in '{self._store}' after step {call.first_step}.")
         return run
@@ -123,7 +168,7 @@ class Attendant:
             batches_per_update=optimizers.batches_per_update(model.optimizer),
             skipped=self._skipped,
         )
-        return call, call.first_batch != self._batches_at_call
+        return call, call.first_batch != self._at_call.batches
 
     def _announce(self, run: Run, snapshot: Snapshot | None) -> None:
         if snapshot is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from keras_snapshot.ground.backend.distribution import Processes
+from keras_snapshot.store.manifest import FILE_NAME
 from keras_snapshot.store.run_directory import RunDirectory
 from keras_snapshot.store.run_writer import RunWriter
 
@@ -32,4 +33,9 @@ class Custody:
         if self.directory.manifest_text() is not None:
             self.writer.claim()
             self.writer.text = self.directory.manifest_text()
+        elif any(map(FILE_NAME.fullmatch, self.directory.names())):
+            raise ValueError(
+                f"'{self.directory}' holds snapshots but no manifest.json, so whose they are is "
+                "unknown. Restore the manifest, move them away, or use a new directory."
+            )
         return None if self.writer.text is None else self.writer.text.decode("latin-1")

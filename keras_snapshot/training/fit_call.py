@@ -33,7 +33,7 @@ class FitCall:
         """The executions of the whole call, or `None` if the data's length is unknown."""
         if not self.steps_per_epoch:
             return None
-        epochs = self.epochs - self.first_epoch
+        epochs = max(self.epochs - self.first_epoch, 0)
         if not self.data_batches:
             return epochs * self._per_epoch - self.skipped
         passes, more_epochs = divmod(epochs, ceil_divide(self._per_pass, self._per_epoch))
@@ -59,15 +59,20 @@ class FitCall:
         """The fewest executions after which `optimizer.iterations` is at least `step`."""
         return self._executions_to_batch(step * self.batches_per_update)
 
-    def from_batch(self, batch: int) -> Self | None:
+    def from_batch(self, batch: int, place: tuple[int, int] | None = None) -> Self | None:
         """What is left of this call once the optimizer has seen `batch` batches.
 
         That is `None` unless the epochs are of one known length, and an execution ends there.
+        If steps were skipped, `place` gives the epoch and those of its executions that have run.
         """
         if not self.steps_per_epoch or self.data_batches not in (None, self.steps_per_epoch):
             return None
         done = self._executions_to_batch(batch)
-        if self.first_batch + self.batches_in(done) != batch or done > (self.executions or 0):
+        if place:
+            done = (place[0] - self.first_epoch) * self._per_epoch + place[1] - self.skipped
+        elif self.first_batch + self.batches_in(done) != batch:
+            return None
+        if not 0 <= done <= (self.executions or 0):
             return None
         epochs, skipped = divmod(done + self.skipped, self._per_epoch)
         return dataclasses.replace(

@@ -10,6 +10,7 @@ import keras
 
 from keras_snapshot.ground import backend, internals
 from keras_snapshot.ground.running_fit import is_fitting
+from keras_snapshot.training import optimizers
 from keras_snapshot.training.cyclic_schedule import CyclicSchedule
 
 
@@ -77,6 +78,13 @@ def release(optimizer: keras.Optimizer) -> None:
     """Undo an interrupted run of another model that had this optimizer."""
     if isinstance(source := internals.rate_source(optimizer), InstalledRate):
         source.changes.close()
+
+
+def float_rates(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The variables that hold the user's rates, also while a schedule stands in for them."""
+    sources = map(internals.rate_source, optimizers.leaves(optimizer))
+    own = (one._variable if isinstance(one, InstalledRate) else one for one in sources)
+    return [one for one in own if isinstance(one, keras.Variable)]
 
 
 def retrace(model: keras.Model) -> None:

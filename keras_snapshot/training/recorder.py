@@ -54,8 +54,14 @@ class Recorder:
         manifest.architecture = manifest.architecture or architecture.describe(model)
         if manifest.signature is None and (found := self._signature(model)):
             manifest.signature = found.with_kinds(model.loss, self._request.output_kinds).to_json()
-        self._on_chief(lambda: custody.writer.open(manifest, custody.earlier))
+        missing = self._on_chief(lambda: custody.writer.open(manifest, custody.earlier))
         self._is_open = True
+        if missing:
+            warnings.warn(
+                f"The run in '{custody.directory}' has lost {missing}. Restore them from a copy, "
+                "or load it with skip_damaged=True.",
+                stacklevel=2,
+            )
 
     def save(
         self, model: keras.Model, cycle: int, step: int, epoch: int, logs: dict[str, Any]

@@ -8,6 +8,7 @@ import keras
 from keras_snapshot.ground import architecture, weights
 from keras_snapshot.store.manifest import Manifest, Plan
 from keras_snapshot.training import optimizers
+from keras_snapshot.training.bookmark import Bookmark
 from keras_snapshot.training.custody import Custody
 from keras_snapshot.training.fit_call import FitCall
 from keras_snapshot.training.planning import make_plan
@@ -37,18 +38,29 @@ class Arrival:
             self.fit, first_epoch=plan.first_epoch, first_batch=plan.first_batch, skipped=0
         )
 
-    def caught_up(self) -> FitCall | None:
-        """The call, moved on to the very batch at which the run stopped, if it resumes the run."""
+    def caught_up(self, bookmark: Bookmark | None) -> FitCall | None:
+        """The call, moved on to the very batch at which the run stopped, if it resumes the run.
+
+        `bookmark` is that of a restored backup, or else of an optimizer that was interrupted.
+        """
         fit, earlier, whole = self.fit, self.earlier, self.whole_fit
-        moved = whole.from_batch(fit.first_batch)
-        if moved is None or optimizers.may_skip_steps(self.model.optimizer):
+        bookmark = bookmark if bookmark and bookmark.run_id == earlier.run_id else None
+        place = None
+        if optimizers.may_skip_steps(self.model.optimizer):
+            if bookmark is None:
+                return None
+            place = bookmark.epoch, bookmark.executions
+        moved = whole.from_batch(fit.first_batch, place)
+        if moved is None or moved.first_epoch < fit.first_epoch:
             return None
         if (whole.last_step or 0) < earlier.plan.snapshot_steps[-1]:
             return None  # The plan is spread over several calls.
-        if moved.first_epoch < fit.first_epoch or not (moved.executions or earlier.is_finished):
-            return None
-        named_by_user = moved.first_epoch == fit.first_epoch > whole.first_epoch
-        if not (self.restored or named_by_user or self._is_the_interrupted_model()):
+        # In the first epoch `initial_epoch` says nothing, so it takes a run that was cut short.
+        named_by_user = moved.first_epoch == fit.first_epoch and (
+            fit.first_epoch > whole.first_epoch
+            or not (earlier.is_finished or self.request.save_at_steps)
+        )
+        if not (self.restored or bookmark or named_by_user):
             return None
         return None if dataclasses.replace(self, fit=moved).why_not_a_resume else moved
 
@@ -110,19 +122,21 @@ class Arrival:
         lost = fit.first_batch <= plan.first_batch or self._falls_short()
         if lost and fit.first_epoch > plan.first_epoch and not self._change_of_plan:
             due = dataclasses.replace(self.whole_fit, epochs=fit.first_epoch).last_step
-            by_hand = due is not None and fit.batches_per_update == 1
+            can_assign = due is not None and fit.batches_per_update == 1
             raise ValueError(
                 f"{problem}: it has initial_epoch={fit.first_epoch}, but the optimizer is at step "
                 f"{fit.first_step}, so it has lost its count. Restore the optimizer with the "
                 "weights, through BackupAndRestore or load_model, and do not compile again"
-                + (f"; or call model.optimizer.iterations.assign({due})" if by_hand else "")
+                + (f"; or call model.optimizer.iterations.assign({due})" if can_assign else "")
                 + f". {_START_AFRESH}."
             )
-        if self.restored and fit.first_batch > plan.first_batch and self._change_of_plan:
+        by_hand = fit.first_epoch > plan.first_epoch and fit.first_step <= plan.snapshot_steps[-1]
+        tries = self.restored or (by_hand and self.earlier.snapshots_of_plan)
+        if tries and fit.first_batch > plan.first_batch and self._change_of_plan:
             raise ValueError(
                 f"{problem}: {self._change_of_plan}. Put the rate, the epochs, the batch size and "
                 "the callback's arguments back as they were; a finished run can then be extended. "
-                f"{_START_AFRESH}, and delete the backup."
+                f"{_START_AFRESH}, and delete any backup."
             )
 
     @functools.cached_property
@@ -159,14 +173,6 @@ class Arrival:
         # A model that was saved in mid-epoch may have to replay that epoch.
         replayed = (fit.steps_per_epoch or 0) * (fit.first_epoch > plan.first_epoch)
         return (fit.last_step - end) * fit.batches_per_update > replayed
-
-    def _is_the_interrupted_model(self) -> bool:
-        """Whether the run stopped just where the optimizer stands, as far as its snapshots show."""
-        earlier, now = self.earlier, self.fit.first_step
-        steps = earlier.plan.snapshot_steps
-        passed, reached = sum(step < now for step in steps), sum(step <= now for step in steps)
-        in_step = passed <= len(earlier.snapshots_of_plan) <= reached
-        return in_step and not earlier.is_finished and not self.request.save_at_steps
 
     def _has_weights_of(self, finished: Manifest, custody: Custody) -> bool:
         newest, own = finished.snapshots[-1], self.model.weights

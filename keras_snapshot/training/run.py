@@ -55,7 +55,7 @@ class Run:
         self._unchecked_choice = plan.reinitialize
         self._check_restart(model)
 
-        self.num_snapshots = manifest.num_cycles
+        self.run_id, self.num_snapshots = manifest.run_id, manifest.num_cycles
         # Snapshots beyond the count stay listed until the first of them has been taken again.
         kept = [one for one in manifest.snapshots_of_plan if one.step <= fit.first_step]
         self._has_snapshot = bool(kept)
@@ -142,8 +142,11 @@ class Run:
         return fit.first_step == step and fit.first_batch <= batches
 
     def _new_manifest(self, model: keras.Model, plan: Plan) -> Manifest:
-        seed = self._processes.on_chief(restarts.new_seed)
-        return Manifest(plan, objectives.to_json(objectives.of_model(model)), seed)
+        manifest = Manifest(
+            plan, objectives.to_json(objectives.of_model(model)), restarts.new_seed()
+        )
+        seed, run_id = self._processes.on_chief(lambda: (manifest.seed, manifest.run_id))
+        return dataclasses.replace(manifest, seed=seed, run_id=run_id)
 
     def _after_first_execution(self, model: keras.Model, batches: int) -> None:
         if batches == self.progress.fit.first_batch and not self._may_skip:

@@ -9,8 +9,7 @@ import keras
 
 from keras_snapshot.ground.running_fit import running_fit
 from keras_snapshot.store.run_directory import RunDirectory
-from keras_snapshot.training import optimizers
-from keras_snapshot.training.attendant import Attendant
+from keras_snapshot.training.attendant import AtCall, Attendant
 from keras_snapshot.training.request import Request
 
 Logs = dict[str, Any] | None
@@ -79,13 +78,13 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
             first_cycle,
         )
         self._attendant: Attendant | None = None
-        self._batches_at_call = 0
+        self._at_call = AtCall(0, [])
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
         self._attendant = None
         if running_fit():  # No other callback has run yet, so none has restored.
-            self._batches_at_call = optimizers.batches_seen(model.optimizer)
+            self._at_call = AtCall.of(model.optimizer)
 
     def on_train_begin(self, logs: Logs = None) -> None:
         fit, self._attendant = running_fit(), None
@@ -96,7 +95,7 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
         # or raises, and so that loggers see the rate. `fit` has its own copy of the user's list.
         fit.callbacks.insert(0, fit.callbacks.pop(fit.callbacks.index(self)))
         self._attendant = Attendant(
-            fit, lambda: self.model, self._store, self._request, self._batches_at_call, self._say
+            fit, lambda: self.model, self._store, self._request, self._at_call, self._say
         )
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:

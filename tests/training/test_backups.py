@@ -9,12 +9,16 @@ import pytest
 
 from tests.helpers import (
     CrashError,
+    assert_snapshots,
     blobs,
     checkpoint,
     classifier,
+    cosines,
     crash_after,
     drive,
+    manifest,
     odometer,
+    ones,
     opened,
     saved,
 )
@@ -28,7 +32,7 @@ def script(folder, *, crash=None, save_freq=1, execution=1, accumulation=None, e
     model.compile(optimizer, "sparse_categorical_crossentropy", steps_per_execution=execution)
     data = {"x": x, "y": y, "batch_size": 4}
     if endless:
-        data = {"x": ((x, y) for _ in range(100)), "steps_per_epoch": 6}
+        data = {"x": ((x[i % 6 :][:9], y[i % 6 :][:9]) for i in range(99)), "steps_per_epoch": 6}
     callbacks = [
         keras.callbacks.BackupAndRestore(folder / "backup", save_freq),
         checkpoint(folder / "run", 5, reinitialize=1),
@@ -96,3 +100,53 @@ def test_a_backup_that_fails_half_way_leaves_the_last_one(run, tmp_path):
 def test_a_later_fit_does_not_begin_at_the_restored_epoch(tmp_path):
     script(tmp_path, crash=13)
     assert script(tmp_path).fit(*blobs(), epochs=3, verbose=0).epoch == [0, 1, 2]
+
+
+def kept_backup(folder, run="run", epochs=4, count=2, rate=0.1, crash=None, save_freq="epoch"):
+    backup = keras.callbacks.BackupAndRestore(folder / "b", save_freq, delete_checkpoint=False)
+    callbacks = [backup, checkpoint(folder / run, count), *([crash_after(crash)] if crash else [])]
+    with pytest.raises(CrashError) if crash else contextlib.nullcontext():
+        drive(odometer(rate), 2, epochs, *callbacks)
+
+
+@pytest.mark.parametrize("other", ["finished", "new"])
+def test_the_backup_of_another_run_is_refused(tmp_path, other):
+    drive(odometer(), 2, 4, checkpoint(tmp_path / "finished", 2))
+    before = manifest(tmp_path / "finished")
+    kept_backup(tmp_path, crash=5)
+    with pytest.raises(ValueError, match="a backup of another run"):
+        kept_backup(tmp_path, other)
+    assert manifest(tmp_path / "finished") == before
+
+
+@pytest.mark.parametrize("change", [{"rate": 0.01}, {"epochs": 2}], ids=str)
+def test_a_change_that_the_backup_would_hide_is_refused(tmp_path, change):
+    kept_backup(tmp_path, crash=7)
+    with pytest.raises(ValueError, match="back as they were"):
+        kept_backup(tmp_path, **change)
+    kept_backup(tmp_path)
+    assert_snapshots(tmp_path / "run", cosines(0.1, [4, 4]), [4, 8])
+
+
+@pytest.mark.parametrize("save_freq", [2, 3])
+def test_a_kept_backup_by_step_extends_its_run_at_a_new_rate(tmp_path, save_freq):
+    kept_backup(tmp_path, save_freq=save_freq)
+    kept_backup(tmp_path, save_freq=save_freq, epochs=6, count=3, rate=0.05)
+    assert_snapshots(tmp_path / "run", cosines(0.1, [4, 4]) + cosines(0.05, [4]), [4, 8, 12])
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_under_loss_scaling_the_steps_repeat(tmp_path, in_memory):
+    def scaled():  # Its first steps overflow, and are skipped.
+        inner = keras.optimizers.SGD(0.1)
+        return odometer(keras.optimizers.LossScaleOptimizer(inner, initial_scale=2.0**127))
+
+    def fit(model, name, *more):
+        backup = [] if in_memory else [keras.callbacks.BackupAndRestore(tmp_path / "b", 4)]
+        drive(model, 5, 4, *backup, checkpoint(tmp_path / name, 2), *more, y=8 * ones(5))
+
+    fit(scaled(), "unbroken")
+    with pytest.raises(CrashError):
+        fit(model := scaled(), "resumed", crash_after(14))
+    fit(model if in_memory else scaled(), "resumed")
+    assert saved(tmp_path / "resumed", "step") == saved(tmp_path / "unbroken", "step") == [10, 17]

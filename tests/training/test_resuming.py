@@ -207,3 +207,52 @@ def test_a_backup_that_would_delete_the_run_is_refused(run, inside):
         drive(odometer(), 5, 1, keras.callbacks.BackupAndRestore(run), checkpoint(run / inside))
     drive(odometer(), 5, 1, keras.callbacks.BackupAndRestore(run / "backup"), checkpoint(run))
     assert len(saved(run, "file")) == 5
+
+
+def test_another_model_at_the_same_count_is_not_the_interrupted_one(run):
+    script(run, crash=12)
+    other = odometer()
+    drive(other, 4, 3)
+    with pytest.raises(ValueError, match="another run"):
+        drive(other, 5, 4, checkpoint(run, 4))
+
+
+def test_an_interrupted_cell_with_its_own_steps_finishes_its_run(run):
+    model, steps = odometer(), [7, 20]
+    with pytest.raises(CrashError):
+        drive(model, 5, 4, checkpoint(run, save_at_steps=steps), crash_after(12))
+    drive(model, 5, 4, checkpoint(run, save_at_steps=steps))
+    assert (saved(run, "epoch"), int(model.optimizer.iterations)) == ([2, 4], 20)
+
+
+def test_a_last_snapshot_that_failed_is_saved_when_the_cell_runs_again(run):
+    model = odometer()
+
+    def break_saving(epoch, logs):
+        if epoch == 3:
+            model.save = None
+
+    with pytest.raises(TypeError):
+        drive(model, 5, 4, checkpoint(run, 4), keras.callbacks.LambdaCallback(break_saving))
+    del model.save
+    drive(model, 5, 4, checkpoint(run, 4))
+    assert_snapshots(run, equation_2(0.1, 20, 4), [5, 10, 15, 20])
+    assert saved(run, "epoch") == [1, 2, 3, 4]
+
+
+def test_a_changed_plan_is_refused_by_hand_too(run):
+    model = odometer()
+    with pytest.raises(CrashError):
+        drive(model, 5, 4, checkpoint(run, 4), crash_after(10))
+    with pytest.raises(ValueError, match="back as they were"):
+        drive(model, 5, 6, checkpoint(run, 4, overwrite=True), initial_epoch=2)
+
+
+def test_damage_is_not_trained_over_in_silence(run):
+    script(run, crash=12)
+    (run / saved(run, "file")[0]).unlink()
+    with pytest.warns(UserWarning, match=f"has lost.*{saved(run, 'file')[0]}"):
+        script(run)
+    (run / "manifest.json").unlink()
+    with pytest.raises(ValueError, match=r"snapshots but no manifest\.json"):
+        script(run, overwrite=True)

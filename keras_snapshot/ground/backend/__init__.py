@@ -45,6 +45,12 @@ def saved_model_options(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
+def without_gradients(options: dict[str, Any]) -> dict[str, Any]:
+    """The options of an export whose loops have no fixed length, and so no gradient on JAX."""
+    own = {"with_gradient": False, **(options.get("jax2tf_kwargs") or {})}
+    return {**options, "jax2tf_kwargs": own} if _BACKEND == "jax" else options
+
+
 def tensorflow() -> Any:
     """The `tensorflow` module, which every backend needs to write a SavedModel."""
     try:

@@ -1,0 +1,92 @@
+"""How the backend is running the code, and running it on some of a batch's rows."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+_BACKEND: str = keras.backend.backend()
+_ROWS_OF_UNKNOWN_BATCH = 8
+
+Take = Callable[[Any], Any]
+
+
+@functools.cache
+def on_accelerator() -> bool:
+    library = sys.modules[_BACKEND]
+    if _BACKEND == "jax":
+        return bool(library.default_backend() != "cpu")
+    if _BACKEND == "tensorflow":
+        return any(one.device_type != "CPU" for one in library.config.list_logical_devices())
+    return bool(_BACKEND == "torch" and ops.zeros(()).device.type != "cpu")
+
+
+def is_traced(tensors: Any) -> bool:
+    """Whether the code is being recorded for a compiler, and `tensors` have no values."""
+    if _BACKEND == "tensorflow":
+        return not sys.modules["tensorflow"].executing_eagerly()
+    tracer = sys.modules["jax"].core.Tracer if _BACKEND == "jax" else ()
+    return any(isinstance(one, tracer) for one in keras.tree.flatten(tensors))
+
+
+def vectorizes_convolutions() -> bool:
+    """TensorFlow's `vectorized_map` loops over a convolution whose kernels are stacked."""
+    return _BACKEND != "tensorflow"
+
+
+def compiles_some_rows() -> bool:
+    """Whether `update_rows` still saves time under `jit_compile`. Elsewhere XLA pads it back."""
+    return _BACKEND == "jax"
+
+
+def update_rows(state: list[Any], chosen: Any, compute: Callable[[Take], list[Any]]) -> list[Any]:
+    """Replace the `chosen` rows of each tensor in `state`, and spend time on few others.
+
+    `compute` gives the new rows. It gets a function that takes the same rows from any tensor.
+    """
+
+    def updated(into: list[Any], rows: Any) -> list[Any]:
+        new = compute(lambda tensor: ops.take(tensor, rows, axis=0))
+        places = ops.expand_dims(rows, -1)
+        return [ops.scatter_update(one, places, own) for one, own in zip(into, new, strict=True)]
+
+    if not is_traced(chosen):
+        rows = np.flatnonzero(ops.convert_to_numpy(chosen)).astype("int32")
+        if len(rows) in (0, len(chosen)):
+            return compute(lambda tensor: tensor) if len(rows) else state
+        if _BACKEND == "jax":  # It compiles each operation for each new shape.
+            rows = np.resize(rows, _round_up(len(rows), _chunk(len(chosen))))
+        return updated(state, ops.convert_to_tensor(rows))
+    if _BACKEND == "tensorflow":
+        tf = sys.modules["tensorflow"]
+        if chosen.shape[0] == 1:
+            result = tf.cond(chosen[0], lambda: compute(lambda tensor: tensor), lambda: state)
+        else:
+            result = tf.cond(
+                tf.reduce_any(chosen), lambda: updated(state, tf.where(chosen)[:, 0]), lambda: state
+            )
+        return [tf.ensure_shape(new, old.shape) for new, old in zip(result, state, strict=True)]
+
+    # Shapes are fixed, so the rows go through in chunks, and the last is padded with repeats.
+    chunk, count = _chunk(chosen.shape[0]), ops.sum(ops.cast(chosen, "int32"))
+    in_order = ops.argsort(ops.cast(~chosen, "int32"))
+
+    def next_chunk(start: Any, into: list[Any]) -> tuple[Any, list[Any]]:
+        rows = ops.take(in_order, ops.minimum(start + ops.arange(chunk), count - 1))
+        return start + chunk, updated(into, rows)
+
+    return list(ops.while_loop(lambda start, _: start < count, next_chunk, (0, state))[1])
+
+
+def _chunk(rows: Any) -> int:
+    if not isinstance(rows, int):  # As in an export.
+        return _ROWS_OF_UNKNOWN_BATCH
+    return max(-(-rows // (4 if on_accelerator() else 16)), min(rows, 4), 1)
+
+
+def _round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit

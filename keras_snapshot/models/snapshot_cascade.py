@@ -1,0 +1,169 @@
+"""An ensemble that stops, row by row, once the answer is clear."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_snapshot.ground import arguments, backend, graphs, probabilities, signature
+from keras_snapshot.ground.backend import execution
+from keras_snapshot.ground.output_kinds import Output
+from keras_snapshot.models import combining
+from keras_snapshot.models.beside import Beside
+from keras_snapshot.models.dataflow import Values
+from keras_snapshot.models.member_model import MemberModel
+from keras_snapshot.models.runner import Runner
+from keras_snapshot.models.stacking import isolated
+
+
+@keras.saving.register_keras_serializable("keras_snapshot")
+class SnapshotCascade(MemberModel):
+    """Runs members in turn, and stops for each row once their mean is clear enough.
+
+    `build_cascade` makes one. It predicts, evaluates, saves and exports as an ensemble does.
+
+    Attributes:
+        members: The models, oldest first.
+        order: Their indices, in the order that they run.
+        thresholds: For each stage but the last, the lead of the likeliest class over the next at
+            which a row stops. Above 1, none does.
+        mean_members: The mean number of members run on the data that it was fitted to.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[keras.Model],
+        *,
+        order: Sequence[int],
+        thresholds: Sequence[float],
+        deciding_output: int = 0,
+        mean_members: float | None = None,
+        shares_trunk: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(members, **kwargs)
+        self.order = tuple(map(int, order))
+        self.thresholds = tuple(arguments.non_negative("thresholds", one) for one in thresholds)
+        counted = {index for index, share in enumerate(self.member_weights) if share}
+        if sorted(self.order) != sorted(counted) or len(self.thresholds) != len(counted) - 1:
+            raise ValueError(
+                f"`order` must name each of the members {sorted(counted)} once, with a threshold "
+                f"for each but the last. Received: {order} and {thresholds}."
+            )
+        self.mean_members = mean_members
+        self._deciding_output, self._shares_trunk = deciding_output, shares_trunk
+        if not execution.compiles_some_rows():
+            self.supports_jit = self.jit_compile = False
+
+    def call(self, inputs: Any, training: bool = False, mask: Any = None) -> Any:
+        return self._outputs_and_counts(inputs, mask)[0]
+
+    def count_members(
+        self,
+        x: Any,
+        *,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        steps: int | None = None,
+    ) -> Any:
+        """How many members run for each row of `x`. The arguments are those of `predict`."""
+        counter = Beside(self, lambda one: self._outputs_and_counts(one, None)[1], self._parts())
+        return counter.predict(x, batch_size=batch_size, verbose=verbose, steps=steps)
+
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        """A cascade does not train."""
+        raise ValueError("A cascade cannot be trained. Train its ensemble, and build it again.")
+
+    def export(self, *args: Any, **kwargs: Any) -> None:
+        """As for an ensemble."""
+        super().export(*args, **backend.without_gradients(kwargs))
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "order": list(self.order),
+            "thresholds": list(self.thresholds),
+            "deciding_output": self._deciding_output,
+            "mean_members": self.mean_members,
+            "shares_trunk": self._shares_trunk,
+        }
+
+    def _new_runner(self) -> Runner:
+        members, views = ([own[i] for i in self.order] for own in (self.members, self.views))
+        return Runner(members, views, self._shares_trunk)
+
+    def _outputs_and_counts(self, inputs: Any, mask: Any) -> tuple[Any, Any]:
+        runner = self._runner()
+        values = signature.map_inputs(_as_tensor, runner.trunk(inputs, mask))
+        nest = runner.head(0, values)
+        firsts, outputs = keras.tree.flatten(nest), self._outputs_of(inputs, nest)
+        means = [
+            combining.mean_of([combining.widened(first)], [1.0], output, with_logits=False)
+            for first, output in zip(firsts, outputs, strict=True)
+        ]
+        unclear = self._is_unclear(means, outputs, 0)
+        state = [*means, unclear, ops.ones_like(unclear, "int32")]
+        for stage in range(1, len(self.order)):
+            compute = functools.partial(self._stage, stage, values, state, outputs)
+            state = execution.update_rows(state, state[-2], compute)
+        answers = [
+            combining.tempered(ops.cast(mean, first.dtype), output, self._temperature_of(output))
+            for mean, first, output in zip(state, firsts, outputs, strict=False)
+        ]
+        masked = list(map(graphs.with_mask, answers, map(graphs.mask_of, firsts)))
+        return keras.tree.pack_sequence_as(nest, masked), state[-1]
+
+    def _stage(
+        self,
+        stage: int,
+        values: Values,
+        state: list[Any],
+        outputs: list[Output],
+        take: execution.Take,
+    ) -> list[Any]:
+        """The state of the rows that `take` takes, once one more member has joined their mean."""
+
+        def rows_of(tensor: Any) -> Any:
+            mask = graphs.mask_of(tensor)
+            return graphs.with_mask(take(tensor), None if mask is None else take(mask))
+
+        values, index = signature.map_inputs(rows_of, values), self.order[stage]
+        if execution.is_traced(values):
+            with isolated([self.members[index], *filter(None, [self.views[index]])], {}):
+                results = self._runner().head(stage, values)
+        else:
+            results = self._runner().head(stage, values)
+        totals = list(itertools.accumulate(self.member_weights[i] for i in self.order))
+        shares = [totals[stage - 1] / totals[stage], self.member_weights[index] / totals[stage]]
+        means = [
+            combining.mean_of([take(mean), combining.widened(new)], shares, output, False)
+            for mean, new, output in zip(state, keras.tree.flatten(results), outputs, strict=False)
+        ]
+        return [*means, self._is_unclear(means, outputs, stage), take(state[-1]) + 1]
+
+    def _is_unclear(self, means: list[Any], outputs: list[Output], stage: int) -> Any:
+        """For each row, whether any of its predictions is too close to call after `stage`."""
+        mean, output = means[self._deciding_output], outputs[self._deciding_output]
+        if probabilities.is_sigmoid(output):
+            lead = ops.abs(2 * (ops.sigmoid(mean) if probabilities.is_logits(output) else mean) - 1)
+        else:
+            classes_last = mean if output.axis == -1 else ops.moveaxis(mean, output.axis, -1)
+            first, second = _top_two(classes_last)
+            is_logs = probabilities.is_logits(output)
+            lead = ops.exp(first) - ops.exp(second) if is_logs else first - second
+        if len(lead.shape) > 1:
+            lead = ops.min(lead, axis=tuple(range(1, len(lead.shape))))
+        return lead < (*self.thresholds, 0.0)[stage]
+
+
+def _top_two(scores: Any) -> tuple[Any, Any]:
+    # `top_k` sorts the whole row under XLA on a CPU.
+    is_first = ops.expand_dims(ops.argmax(scores, axis=-1), -1) == ops.arange(scores.shape[-1])
+    return ops.max(scores, axis=-1), ops.max(ops.where(is_first, -float("inf"), scores), axis=-1)
+
+
+def _as_tensor(value: Any) -> Any:
+    return value if ops.is_tensor(value) else ops.convert_to_tensor(value)

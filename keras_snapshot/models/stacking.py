@@ -1,0 +1,178 @@
+"""Running members of one shape as a single vectorised pass over their stacked weights."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import layers, ops
+
+from keras_snapshot.ground import architecture, backend, copying, graphs, internals, likeness
+from keras_snapshot.ground.backend import execution
+from keras_snapshot.models import dataflow
+from keras_snapshot.models.dataflow import Path, Values
+
+# The values, over all members, up to which stacking wins: of weights, which each call stacks
+# anew, and of the widest activation, of which every member's is alive at once.
+_LIMITS_ON_ACCELERATOR = 2**26, 2**29
+_LIMITS_ON_CPU = 2**15, 2**15
+_ASSUMED_SIDE = 256  # For an axis of unknown length.
+
+# They loop, keep state, or work from constants that they have made of their weights.
+_UNSUITED = layers.RNN | layers.Bidirectional | layers.Lambda | layers.SpectralNormalization
+
+
+class CannotStackError(ValueError):
+    """The members differ in more than their weights."""
+
+
+class Stack:
+    """The `heads` of members that differ in nothing but their weights.
+
+    Attributes:
+        columns: For each weight that the members do not share, each member's. The last member's
+            layers do the work.
+    """
+
+    def __init__(self, heads: list[Path]) -> None:
+        self._head, self._count = heads[-1], len(heads)
+        outline = _outline(self._head)
+        if any(_outline(head) != outline for head in heads[:-1]):
+            raise CannotStackError("their layers, or the layers' settings, differ")
+        columns: dict[int, list[keras.Variable]] = {}
+        for steps in zip(*(head.steps for head in heads), strict=True):
+            for column in _columns([step.operation for step in steps]):
+                known = columns.setdefault(id(column[-1]), column)
+                if list(map(id, known)) != list(map(id, column)):
+                    raise CannotStackError("they reuse their layers in different ways")
+        self.columns = [one for one in columns.values() if len(set(map(id, one))) > 1]
+        self._layers = [
+            inner
+            for step in self._head.steps
+            if isinstance(step.operation, keras.Layer)
+            for inner in internals.all_layers(step.operation)
+        ]
+
+    @staticmethod
+    def may_win(is_traced: bool) -> bool:
+        """Whether stacking any members could be faster here. That is far cheaper to tell."""
+        return is_traced or keras.backend.backend() == "torch"
+
+    def wins(self, rows: int | None) -> bool:
+        """Whether stacking is safe, and expected to be faster, for a batch of `rows`."""
+        convolves = any(hasattr(layer, "convolution_op") for layer in self._layers)
+        if not (self.columns and all(map(_is_known_to_stack, self._layers))):
+            return False
+        if execution.on_accelerator():
+            limits, rows = _LIMITS_ON_ACCELERATOR, rows or 32
+            if convolves and not execution.vectorizes_convolutions():
+                return False
+        elif convolves or rows is None:
+            return False
+        else:
+            limits = _LIMITS_ON_CPU
+        weights = sum(math.prod(column[0].shape) for column in self.columns)
+        widest = max(map(_width, self._layers))
+        return weights * self._count <= limits[0] and rows * widest * self._count <= limits[1]
+
+    def run(self, shared: Values, own: Sequence[Values], stacks: list[Any] | None) -> list[Any]:
+        """Each member's outputs.
+
+        Args:
+            shared: The values that all members start from.
+            own: Those that each member has to itself, if any.
+            stacks: The stacked `columns`, if they are at hand.
+        """
+        if stacks is None:
+            stacks = [ops.stack([weight.value for weight in column]) for column in self.columns]
+        varied = [column[-1] for column in self.columns]
+        inputs = [ops.stack(each) for each in zip(*map(_tensors, own), strict=True)]
+        if not (stacks or inputs):
+            return [self._head.run({**shared, **(own[-1] if own else {})})] * self._count
+        nest: list[Any] = []
+
+        def one_member(mapped: list[Any]) -> list[dict[str, Any]]:
+            values = dict(shared)
+            if own:
+                rest = iter(mapped[len(varied) :])
+                leaves = [None if one is None else next(rest) for one in keras.tree.flatten(own[0])]
+                values.update(keras.tree.pack_sequence_as(own[0], leaves))
+            with isolated(self._layers, dict(zip(map(id, varied), mapped, strict=False))):
+                outputs = self._head.run(values)
+            nest[:] = [outputs]
+            return [_with_annotations(tensor) for tensor in keras.tree.flatten(outputs)]
+
+        stacked = ops.vectorized_map(one_member, [*stacks, *inputs])
+        by_output = [self._unstacked(parts) for parts in stacked]
+        by_member = zip(*by_output, strict=True)
+        return [keras.tree.pack_sequence_as(nest[0], list(leaves)) for leaves in by_member]
+
+    def _unstacked(self, parts: dict[str, Any]) -> list[Any]:
+        each = {name: ops.unstack(part, self._count) for name, part in parts.items()}
+        for index, tensor in enumerate(each["value"]):
+            graphs.with_mask(tensor, each["mask"][index] if "mask" in each else None)
+            if "logits" in each:
+                internals.set_hidden_logits(tensor, each["logits"][index])
+        return list(each["value"])
+
+
+def isolated(layers_: Sequence[keras.Layer], values: dict[int, Any]) -> keras.StatelessScope:
+    """A scope that nothing traced can leak from, in which some variables have other `values`."""
+    # It hides the scope around it, in which JAX keeps every variable.
+    variables = {id(one): one for layer in layers_ for one in layer.variables}
+    return keras.StatelessScope([(one, values.get(key, one)) for key, one in variables.items()])
+
+
+def _outline(head: Path) -> list[Any]:
+    """What `head` does, in terms that do not depend on which member it is."""
+    slots = dataflow.slots_in([head.outputs, [(step.args, step.kwargs) for step in head.steps]])
+    names = {slot: f"<slot {slot}>" for slot in slots}
+    made = [slot for step in head.steps for slot in step.outputs]
+    names.update({slot: f"<own {index}>" for index, slot in enumerate(made)})
+    steps = [(_settings(step), dataflow.described_arguments(step, names)) for step in head.steps]
+    return [steps, dataflow.filled(head.outputs, names)]
+
+
+def _settings(step: dataflow.Step) -> Any:
+    if step.operation is None:
+        return graphs.entry_settings(step.function.args[0])  # type: ignore[attr-defined]
+    if step.is_whole:  # Its config may hold its layers' names.
+        return type(step.operation), architecture.describe(step.operation)
+    return likeness.settings(step.operation)
+
+
+def _columns(operations: list[Any]) -> list[list[keras.Variable]]:
+    if not isinstance(operations[0], keras.Layer):
+        return []
+    for inner in zip(*map(internals.all_layers, operations), strict=True):
+        is_adapted = isinstance(inner[0], layers.Normalization) and inner[0].weights
+        if (is_adapted or hasattr(inner[0], "get_vocabulary")) and len(set(map(id, inner))) > 1:
+            raise CannotStackError(f"each has its own adapted layer '{inner[0].name}'")
+    shapes = [[(w.shape, w.dtype) for w in operation.weights] for operation in operations]
+    if any(own != shapes[0] for own in shapes):
+        raise CannotStackError(f"the weights of '{operations[0].name}' differ in shape")
+    return [list(column) for column in zip(*(one.weights for one in operations), strict=True)]
+
+
+def _is_known_to_stack(layer: keras.Layer) -> bool:
+    is_plain = layer.activity_regularizer is None and layer.quantization_mode is None
+    is_suited = not isinstance(layer, _UNSUITED) and not hasattr(layer, "get_vocabulary")
+    return is_plain and is_suited and layer.supports_jit and copying.is_stock(type(layer))
+
+
+def _width(layer: keras.Layer) -> int:
+    """The values in one row of the layer's output."""
+    outputs = keras.tree.flatten(getattr(layer, "output", None))
+    sides = (one.shape[1:] for one in outputs if one is not None)
+    return sum(math.prod(side or _ASSUMED_SIDE for side in own) for own in sides)
+
+
+def _tensors(values: Values) -> list[Any]:
+    return [one for one in keras.tree.flatten(values) if one is not None]
+
+
+def _with_annotations(tensor: Any) -> dict[str, Any]:
+    """A tensor with what Keras keeps behind it, which `vectorized_map` would drop."""
+    logits = internals.hidden_logits(tensor) if backend.losses_read_hidden_logits() else None
+    parts = {"value": tensor, "mask": graphs.mask_of(tensor), "logits": logits}
+    return {name: part for name, part in parts.items() if part is not None}

@@ -1,0 +1,149 @@
+"""Training one network to give what an ensemble gives."""
+
+import inspect
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_snapshot.ground import arguments, batches, internals, objectives, signature
+from keras_snapshot.ground.signature import Signature
+from keras_snapshot.models.member_outputs import check_is_ensemble
+from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
+from keras_snapshot.tuning import networks
+from keras_snapshot.tuning.lesson import PACKED, Lesson
+
+_PEAK_RATE = 1e-3
+_MAX_STORED_BYTES = 2**30
+
+
+def distill(
+    ensemble: SnapshotEnsemble,
+    x: Any,
+    y: Any = None,
+    *,
+    student: keras.Model | None = None,
+    epochs: int = 10,
+    optimizer: keras.Optimizer | str | None = None,
+    temperature: float = 2.0,
+    label_weight: float = 0.1,
+    sample_weight: Any = None,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    callbacks: Sequence[keras.callbacks.Callback] | None = None,
+    verbose: Any = "auto",
+) -> keras.Model:
+    """Return one network, trained on the ensemble's soft outputs. `ensemble` is left unchanged.
+
+    ```python
+    network = ks.distill(ensemble, x_train, y_train, epochs=10)
+    ```
+
+    Args:
+        ensemble: The teacher, with its weights, views and temperature.
+        x, y, sample_weight, batch_size: Training data, as for `fit`. Labels may be left out.
+        student: The network to train and return. It needs the ensemble's inputs, outputs and
+            final activations. Defaults to a copy of the newest member.
+        epochs: Passes over the data.
+        optimizer: Defaults to Adam, with a rate that rises to 0.001 and falls along a cosine.
+        temperature: It divides both models' logits, so that unlikely classes count too.
+        label_weight: The share of the loss that is the ensemble's own loss on the labels, if there
+            are labels and a loss.
+        steps: The batches of an epoch. Needed for generators and endless data.
+        callbacks, verbose: As for `fit`.
+    """
+    check_is_ensemble(ensemble, "distill")
+    epochs = arguments.whole_number("epochs", epochs)
+    if not arguments.non_negative("temperature", temperature):
+        raise ValueError("`temperature` must be above 0.")
+    if arguments.non_negative("label_weight", label_weight) > 1:
+        raise ValueError(f"`label_weight` must be from 0 to 1. Received: {label_weight}.")
+    y, sample_weight = batches.as_array(y), batches.as_array(sample_weight)
+    x, inputs, count = _looked_at(x, y, sample_weight, batch_size, steps)
+    known = ensemble._signature_for(inputs)
+    taught = ensemble.predict_on_batch(inputs)
+    student = _student(ensemble, student, known, inputs, taught)
+
+    size = sum(one.nbytes for one in keras.tree.flatten(taught)) * count
+    is_stored = batches.are_arrays(x) and size <= _MAX_STORED_BYTES
+    packed = {PACKED: x}
+    if is_stored:  # The teacher would give the same at every epoch.
+        packed["soft"] = keras.tree.flatten(ensemble.predict(x, batch_size, verbose=0))
+    if y is None and sample_weight is not None:  # Keras takes no weights without labels.
+        packed["weights"], sample_weight = sample_weight, None
+    own = objectives.of_model(ensemble)
+    share = label_weight if own.get("loss") is not None else 0.0
+    lesson = Lesson(student, None if is_stored else ensemble, known.outputs, temperature, share)
+    kept = ("loss", "loss_weights", "run_eagerly", "jit_compile")
+    lesson.compile(
+        optimizer or _default_optimizer(epochs * count), **{k: own[k] for k in kept if k in own}
+    )
+    lesson.fit(
+        packed if batches.are_arrays(x) else x,
+        y,
+        sample_weight=sample_weight,
+        batch_size=batch_size,
+        epochs=epochs,
+        steps_per_epoch=steps,
+        shuffle=batches.are_arrays(x),
+        callbacks=list(callbacks or []),
+        verbose=verbose,
+    )
+    return networks.as_drop_in(student, ensemble, known)
+
+
+def _looked_at(x: Any, y: Any, weights: Any, batch_size: Any, steps: Any) -> tuple[Any, Any, int]:
+    """The data, still whole; the inputs of its first batch; and the batches of an epoch."""
+    source = x
+    if inspect.isgenerator(x):
+        if steps is None:
+            raise ValueError("`distill` cannot tell how long a generator is. Pass `steps`.")
+        head = list(itertools.islice(x, 1))
+        source, x = (one for one in head), (one for one in itertools.chain(head, x))
+    first_pass = batches.read_batches(source, y, weights, batch_size, steps)
+    inputs = next(first_pass).inputs
+    count = steps or internals.data_adapter(x, y, weights, batch_size, None).num_batches
+    return x, inputs, count or 1 + sum(1 for _ in first_pass)
+
+
+def _student(
+    ensemble: SnapshotEnsemble, given: Any, known: Signature, inputs: Any, taught: Any
+) -> keras.Model:
+    student = ensemble.members[-1] if given is None else given
+    if not isinstance(student, keras.Model):
+        raise ValueError(f"`student` must be a Keras model. Received: {given!r}.")
+    tensors = signature.map_inputs(keras.ops.convert_to_tensor, inputs)
+    answer = student(tensors, **internals.call_arguments(student))
+    shapes = [[tuple(one.shape[1:]) for one in keras.tree.flatten(own)] for own in (answer, taught)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(
+            f"`student` must give outputs of the ensemble's shapes, {shapes[1]}, not {shapes[0]}."
+        )
+    if given is not None and signature.is_graph(student):
+        for own, theirs in zip(Signature.of_graph(student).outputs, known.outputs, strict=True):
+            if _activation(own.kind) != _activation(theirs.kind):
+                raise ValueError(
+                    f"The final activation of `student` is {_activation(own.kind)}, and that of "
+                    f"the ensemble's output '{theirs.name}' is {_activation(theirs.kind)}. Give "
+                    "the student the same."
+                )
+    # Training must not reach the ensemble's weights.
+    theirs_too = set(map(id, ensemble.weights)) & set(map(id, student.trainable_weights))
+    if given is None or theirs_too:
+        student = networks.copy_of(student, known, "Pass a new model as `student`.")
+    if not student.trainable_weights:
+        raise ValueError("The student has no trainable weights. Unfreeze the layers to train.")
+    return student
+
+
+def _activation(kind: str | None) -> str | None:
+    return kind if kind in ("softmax", "sigmoid") else None
+
+
+def _default_optimizer(steps: int) -> keras.Optimizer:
+    warmup = steps // 20
+    schedule = keras.optimizers.schedules.CosineDecay(
+        0.0, steps - warmup, warmup_target=_PEAK_RATE, warmup_steps=warmup
+    )
+    return keras.optimizers.Adam(schedule if warmup else _PEAK_RATE)

@@ -1,0 +1,171 @@
+"""A cascade's order and thresholds, on plain arrays.
+
+Which rows a cascade gets right and its ensemble wrong, or the reverse, is mostly luck, and a search
+would fit that luck. So a changed answer is charged the accuracy that it is expected to lose, by the
+fitted chance of each class, and the thresholds have at most two free numbers between them.
+"""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from keras_snapshot.ground import predictions, probabilities
+from keras_snapshot.ground.predictions import Predictions
+from keras_snapshot.ground.probabilities import Array
+from keras_snapshot.tuning.temperature import fit_temperature
+
+NEVER = 2.0  # No lead is this large.
+
+_STANDARD_ERRORS = 2.0
+_LEVELS = np.linspace(1, 0, 201)
+_FALLS = (1.0, 1.5, 2.0)  # The powers of the weight still to come that the thresholds may follow.
+_LEAST = 1e-7  # One member's certainty must not rule a class out.
+
+
+@dataclasses.dataclass(frozen=True)
+class Stages:
+    order: list[int]
+    thresholds: list[float]
+    mean_members: float
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sample:
+    """The data, less the rows of weight 0. Each array's axes begin `(rows, places)`."""
+
+    values: list[Array]  # Each member's probabilities.
+    weights: Array
+    regrets: Array  # For each class, what it costs to answer that in place of the ensemble.
+    labels: Array | None
+    answers: Array  # The ensemble's.
+
+    def by_row(self, costs: Array) -> Array:
+        return np.asarray((costs * self.weights).sum(axis=1) / self.weights.sum(axis=1))
+
+    def regret_of(self, answers: Array) -> Array:
+        return self.by_row(np.take_along_axis(self.regrets, answers[..., None], -1)[..., 0])
+
+    def accuracy_lost_by(self, answers: Array) -> Array:
+        if self.labels is None:
+            return np.zeros(len(answers))
+        return self.by_row((self.answers == self.labels) * 1.0 - (answers == self.labels))
+
+
+def fit_stages(parts: Iterable[Predictions], shares: Sequence[float], tolerance: float) -> Stages:
+    """The stages that run the fewest members and lose no more than `tolerance`."""
+    sample = _sample(parts, shares)
+    order, total, so_far = [], np.zeros_like(sample.values[0]), 0.0
+    weights = sample.weights.sum(axis=1) / sample.weights.sum()
+    leads, regrets, losses, to_come = [], [], [], []
+    left = [index for index in reversed(range(len(shares))) if shares[index]]  # Newest first.
+    while left:
+        tried = ((total + shares[index] * sample.values[index]).argmax(axis=-1) for index in left)
+        order.append(left.pop(int(np.argmin([sample.regret_of(one) @ weights for one in tried]))))
+        total += shares[order[-1]] * sample.values[order[-1]]
+        so_far += shares[order[-1]]
+        second, first = np.moveaxis(np.partition(total, -2, axis=-1)[..., -2:], -1, 0)
+        leads.append((first - second).min(axis=1) / so_far)
+        answers = total.argmax(axis=-1) if left else sample.answers
+        regrets.append(sample.regret_of(answers))
+        losses.append(sample.accuracy_lost_by(answers))
+        to_come.append(sum(shares[index] for index in left))
+    if len(order) == 1:
+        return Stages(order, [], 1.0)
+    tables = _Tables(np.array(leads[:-1]), np.array(regrets), np.array(losses), weights)
+    if tables.count + 1 < 1 / tolerance:
+        warnings.warn(
+            f"{tables.count:.0f} samples cannot show a loss under {tolerance:g}, so the cascade "
+            f"runs every member. Give at least {math.ceil(2 / tolerance):,} samples, or raise "
+            "`tolerance`.",
+            stacklevel=3,
+        )
+    # Without labels a cost is 0 or 1, and too few are 1 to choose by.
+    falls = _FALLS[:1] if sample.labels is None else _FALLS
+    shapes = [(np.array(to_come[:-1]) / to_come[0]) ** fall for fall in falls]
+    best = min((tables.lowest(shape, tolerance) for shape in shapes), key=tables.mean_members)
+    return Stages(order, best.tolist(), tables.mean_members(best))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tables:
+    """By stage and row: the lead there, and the expected and the actual cost of stopping there."""
+
+    leads: Array
+    regrets: Array
+    losses: Array
+    weights: Array  # By row. They sum to 1.
+
+    @property
+    def count(self) -> float:
+        """How many rows of equal weight would say as much."""
+        return float(1 / (self.weights**2).sum())
+
+    def mean_members(self, thresholds: Array) -> float:
+        return float(self._exits(thresholds).mean() + 1)
+
+    def lowest(self, shape: Array, tolerance: float) -> Array:
+        """Lower thresholds of this `shape` until the first that is not safe."""
+        safe, rows = np.full(len(shape), NEVER), np.arange(len(self.weights))
+        for level in _LEVELS:
+            exits = self._exits(level * shape)
+            regrets = self.regrets[exits, rows]
+            mean = regrets @ self.weights
+            # A sample that shows too few costly rows also shows too little spread, so scale
+            # that up to what it would be at the tolerance.
+            shortfall = max(tolerance - mean, 0) / max(abs(regrets) @ self.weights, 1e-12)
+            error = math.sqrt(((regrets - mean) ** 2) @ self.weights**2 * (1 + shortfall))
+            # As if one more row had gone as badly as any can, which covers what was not seen.
+            bound = (mean * self.count + 1) / (self.count + 1) + _STANDARD_ERRORS * error
+            if max(bound, self.losses[exits, rows] @ self.weights) > tolerance:
+                break
+            safe = level * shape
+        return safe
+
+    def _exits(self, thresholds: Array) -> Array:
+        stops = self.leads >= thresholds[:, None]
+        return np.where(stops.any(axis=0), stops.argmax(axis=0), len(thresholds))
+
+
+def _sample(parts: Iterable[Predictions], shares: Sequence[float]) -> _Sample:
+    def narrowed(part: Predictions) -> Predictions:
+        rows = part.weights.any(axis=1)
+        targets = None if part.targets is None else part.targets[rows].astype(np.float32)
+        values = part.values[:, rows].astype(np.float32)
+        return Predictions(part.output, values, targets, part.weights[rows])
+
+    held = predictions.held(map(narrowed, parts))
+    # Sequences may be padded to another length in each batch.
+    places = max(part.weights.shape[1] for part in held)
+
+    def joined(arrays: Iterable[Array], mode: str = "edge") -> Array:
+        return np.concatenate([_padded(array, places, mode) for array in arrays])
+
+    values = [joined(part.values[index] for part in held) for index in range(len(shares))]
+    weights = joined((part.weights for part in held), "constant")
+    mean = np.asarray(sum(share * own for share, own in zip(shares, values, strict=True)))
+    answers = mean.argmax(axis=-1)
+    if held[0].targets is None:
+        differs = np.arange(mean.shape[-1]) != answers[..., None]
+        return _Sample(values, weights, differs, None, answers)
+    labels = joined(part.targets.argmax(axis=-1) for part in held)
+    # The geometric mean, since the plain one credits a class that one member alone is sure of.
+    pooled = [dataclasses.replace(part, values=_geometric_mean(part, shares)) for part in held]
+    with warnings.catch_warnings(action="ignore"):  # Where none fits, 1 will do.
+        temperature = fit_temperature(pooled, [1.0])
+    chances = probabilities.softmax(np.log(joined(one.values[0] for one in pooled)) / temperature)
+    regrets = np.take_along_axis(chances, answers[..., None], -1) - chances
+    return _Sample(values, weights, regrets, labels, answers)
+
+
+def _geometric_mean(part: Predictions, shares: Sequence[float]) -> Array:
+    """As the values of a single member. They need not sum to 1."""
+    return np.asarray(np.exp(probabilities.pooled(np.log(part.values + _LEAST), shares))[None])
+
+
+def _padded(array: Array, places: int, mode: str) -> Array:
+    widths = [(0, 0), (0, places - array.shape[1]), *[(0, 0)] * (array.ndim - 2)]
+    padded: Array = np.pad(array, widths, mode)  # type: ignore[call-overload]
+    return padded
