@@ -1,15 +1,12 @@
 """A snapshot run of a small convnet on CIFAR-100, which a CPU trains in minutes."""
 
-import argparse
-from pathlib import Path
-
 import keras
 import numpy as np
 from keras import layers
 
 import keras_snapshot as ks
 
-VALIDATION = 5000
+VALIDATION, EPOCHS = 5000, 30
 
 
 def convnet(num_classes=100):
@@ -56,24 +53,12 @@ class Augmented(keras.utils.PyDataset):
         self.order = self.generator.permutation(len(self.y))
 
 
-def train(data, folder, epochs, seed):
+def train(data, folder):
     """Train, resume, or find the run finished."""
-    keras.utils.set_random_seed(seed)
+    keras.utils.set_random_seed(0)
     model = convnet()
     optimizer = keras.optimizers.SGD(0.1, momentum=0.9, nesterov=True, weight_decay=0.01)
     model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
     backup = keras.callbacks.BackupAndRestore(folder / "backup", delete_checkpoint=False)
     callbacks = [backup, ks.SnapshotCheckpoint(folder / "run")]
-    model.fit(Augmented(*data), epochs=epochs, shuffle=False, verbose=2, callbacks=callbacks)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="CIFAR-100 as an .npz file")
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--epochs", type=int, default=30)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--precision", default="float32", help="a Keras dtype policy")
-    options = parser.parse_args()
-    keras.config.set_dtype_policy(options.precision)
-    train(splits(options.data)[0], options.out, options.epochs, options.seed)
+    model.fit(Augmented(*data), epochs=EPOCHS, shuffle=False, verbose=2, callbacks=callbacks)

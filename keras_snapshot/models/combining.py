@@ -10,28 +10,17 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_snapshot.ground import backend, internals, probabilities
+from keras_snapshot.ground import backend, graphs, internals, probabilities
 from keras_snapshot.ground.output_kinds import Output
 
 
-class Combine(keras.layers.Layer):
-    """Combines one output of every member. A layer, so that Keras carries its mask along."""
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(autocast=False, **kwargs)
-        self.supports_masking = True
-        self.built = True
-
-    def call(
-        self, values: list[Any], *, shares: Sequence[float], output: Output, temperature: float
-    ) -> Any:
-        dtype = keras.backend.standardize_dtype(values[0].dtype)
-        if not keras.backend.is_float_dtype(dtype):
-            return _vote(values, shares)
-        return tempered(mean_of(values, shares, output), output, temperature)
-
-    def compute_mask(self, values: list[Any], mask: Any = None) -> Any:
-        return mask and mask[-1]
+def combined(values: list[Any], shares: Sequence[float], output: Output, temperature: float) -> Any:
+    """One output of the ensemble, from that of every member. It has the newest one's mask."""
+    if keras.backend.is_float_dtype(values[0].dtype):
+        result = tempered(mean_of(values, shares, output), output, temperature)
+    else:
+        result = _vote(values, shares)
+    return graphs.with_mask(result, graphs.mask_of(values[-1]))
 
 
 def as_logits(value: Any, output: Output) -> Any:

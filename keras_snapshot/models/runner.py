@@ -61,13 +61,13 @@ class Runner:
         """The `Stack` to run a batch of `rows` with, or `None` to run the members one by one."""
         if choice == "sequential" or len(self._heads) == 1:
             return None
-        if choice == "auto" and not Stack.may_win(is_traced):
-            return None
-        stack = self._stack
-        if isinstance(stack, Stack):
-            return stack if choice == "stacked" or stack.wins(rows) else None
         if choice == "stacked":
+            if isinstance(stack := self._stack, Stack):
+                return stack
             raise ValueError(f'The members cannot be stacked: {stack}. Use execution="auto".')
+        limits = execution.stacking_limits(is_traced)
+        if limits and isinstance(stack := self._stack, Stack) and stack.wins(rows, limits):
+            return stack
         return None
 
     @functools.cached_property

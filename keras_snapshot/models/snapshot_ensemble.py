@@ -7,9 +7,8 @@ from typing import Any, Self
 import keras
 
 from keras_snapshot.ground import internals
-from keras_snapshot.models import export, loading, tying
+from keras_snapshot.models import combining, export, loading, tying
 from keras_snapshot.models.beside import Beside
-from keras_snapshot.models.combining import Combine
 from keras_snapshot.models.member_model import MemberModel
 from keras_snapshot.models.members import checked_shares, checked_views
 from keras_snapshot.models.rebuilding import ModelSource
@@ -66,7 +65,6 @@ class SnapshotEnsemble(MemberModel):
             members, member_weights=member_weights, views=views, output_kinds=output_kinds, **kwargs
         )
         self._execution = checked_execution(execution)
-        self._combine = Combine(name="combine")
         if execution == "stacked" and self.built and not isinstance(members, tying.AsTheyAre):
             self._new_runner().stack_for(execution)  # Raises now if they cannot be.
 
@@ -200,9 +198,7 @@ class SnapshotEnsemble(MemberModel):
                 keras.tree.assert_same_paths(result, results[-1])
         by_output = zip(*map(keras.tree.flatten, results), strict=True)
         combined = [
-            self._combine(
-                list(values), shares=shares, output=output, temperature=self._temperature_of(output)
-            )
+            combining.combined(list(values), shares, output, self._temperature_of(output))
             for values, output in zip(by_output, self._outputs_of(inputs, results[-1]), strict=True)
         ]
         return keras.tree.pack_sequence_as(results[-1], combined)

@@ -1,5 +1,6 @@
 """Running members of one shape as a single vectorised pass over their stacked weights."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,11 +13,7 @@ from keras_snapshot.ground.backend import execution
 from keras_snapshot.models import dataflow
 from keras_snapshot.models.dataflow import Path, Values
 
-# The values, over all members, up to which stacking wins: of weights, which each call stacks
-# anew, and of the widest activation, of which every member's is alive at once.
-_LIMITS_ON_ACCELERATOR = 2**26, 2**29
-_LIMITS_ON_CPU = 2**15, 2**15
-_ASSUMED_SIDE = 256  # For an axis of unknown length.
+_ASSUMED_ROWS, _ASSUMED_SIDE = 32, 256  # For axes of unknown length.
 
 # They loop, keep state, or work from constants that they have made of their weights.
 _UNSUITED = layers.RNN | layers.Bidirectional | layers.Lambda | layers.SpectralNormalization
@@ -53,27 +50,20 @@ class Stack:
             for inner in internals.all_layers(step.operation)
         ]
 
-    @staticmethod
-    def may_win(is_traced: bool) -> bool:
-        """Whether stacking any members could be faster here. That is far cheaper to tell."""
-        return is_traced or keras.backend.backend() == "torch"
+    def wins(self, rows: int | None, limits: tuple[int, int]) -> bool:
+        """Whether stacking is safe, and within the `stacking_limits` for a batch of `rows`."""
+        if rows is None and not execution.on_accelerator():
+            return False
+        weights, widest = self._sizes
+        return weights <= limits[0] and (rows or _ASSUMED_ROWS) * widest <= limits[1]
 
-    def wins(self, rows: int | None) -> bool:
-        """Whether stacking is safe, and expected to be faster, for a batch of `rows`."""
-        convolves = any(hasattr(layer, "convolution_op") for layer in self._layers)
+    @functools.cached_property
+    def _sizes(self) -> tuple[float, float]:
+        """All members' weights, and their widest row. They are infinite where it is unsafe."""
         if not (self.columns and all(map(_is_known_to_stack, self._layers))):
-            return False
-        if execution.on_accelerator():
-            limits, rows = _LIMITS_ON_ACCELERATOR, rows or 32
-            if convolves and not execution.vectorizes_convolutions():
-                return False
-        elif convolves or rows is None:
-            return False
-        else:
-            limits = _LIMITS_ON_CPU
+            return math.inf, math.inf
         weights = sum(math.prod(column[0].shape) for column in self.columns)
-        widest = max(map(_width, self._layers))
-        return weights * self._count <= limits[0] and rows * widest * self._count <= limits[1]
+        return weights * self._count, max(map(_width, self._layers)) * self._count
 
     def run(self, shared: Values, own: Sequence[Values], stacks: list[Any] | None) -> list[Any]:
         """Each member's outputs.
@@ -155,6 +145,8 @@ def _columns(operations: list[Any]) -> list[list[keras.Variable]]:
 
 
 def _is_known_to_stack(layer: keras.Layer) -> bool:
+    if hasattr(layer, "kernel_size") and not execution.stacks_convolutions():
+        return False
     is_plain = layer.activity_regularizer is None and layer.quantization_mode is None
     is_suited = not isinstance(layer, _UNSUITED) and not hasattr(layer, "get_vocabulary")
     return is_plain and is_suited and layer.supports_jit and copying.is_stock(type(layer))

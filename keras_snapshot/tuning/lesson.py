@@ -95,7 +95,7 @@ class _Soft(keras.Loss):
     """
 
     def __init__(self, output: Output, temperature: float) -> None:
-        super().__init__(dtype="float32")
+        super().__init__(name="soft", dtype="float32")
         self.output, self._temperature = output, temperature
 
     def call(self, y_true: Any, y_pred: Any) -> Any:

@@ -19,7 +19,7 @@ from keras_snapshot.tuning.temperature import fit_temperature
 
 NEVER = 2.0  # No lead is this large.
 
-_STANDARD_ERRORS = 2.0
+_STANDARD_ERRORS = 2.5
 _LEVELS = np.linspace(1, 0, 201)
 _FALLS = (1.0, 1.5, 2.0)  # The powers of the weight still to come that the thresholds may follow.
 _LEAST = 1e-7  # One member's certainty must not rule a class out.
@@ -74,11 +74,12 @@ def fit_stages(parts: Iterable[Predictions], shares: Sequence[float], tolerance:
         to_come.append(sum(shares[index] for index in left))
     if len(order) == 1:
         return Stages(order, [], 1.0)
-    tables = _Tables(np.array(leads[:-1]), np.array(regrets), np.array(losses), weights)
-    if tables.count + 1 < 1 / tolerance:
+    worst = 1.0 if sample.labels is None else 0.5
+    tables = _Tables(np.array(leads[:-1]), np.array(regrets), np.array(losses), weights, worst)
+    if tables.count < (needed := (1 + _STANDARD_ERRORS) * worst / tolerance):
         warnings.warn(
             f"{tables.count:.0f} samples cannot show a loss under {tolerance:g}, so the cascade "
-            f"runs every member. Give at least {math.ceil(2 / tolerance):,} samples, or raise "
+            f"runs every member. Give well over {needed:,.0f} samples, or raise "
             "`tolerance`.",
             stacklevel=3,
         )
@@ -97,6 +98,7 @@ class _Tables:
     regrets: Array
     losses: Array
     weights: Array  # By row. They sum to 1.
+    worst: float  # What a row that goes badly may cost.
 
     @property
     def count(self) -> float:
@@ -113,12 +115,10 @@ class _Tables:
             exits = self._exits(level * shape)
             regrets = self.regrets[exits, rows]
             mean = regrets @ self.weights
-            # A sample that shows too few costly rows also shows too little spread, so scale
-            # that up to what it would be at the tolerance.
-            shortfall = max(tolerance - mean, 0) / max(abs(regrets) @ self.weights, 1e-12)
-            error = math.sqrt(((regrets - mean) ** 2) @ self.weights**2 * (1 + shortfall))
-            # As if one more row had gone as badly as any can, which covers what was not seen.
-            bound = (mean * self.count + 1) / (self.count + 1) + _STANDARD_ERRORS * error
+            # As if there were one more costly row, which stands for those that were not seen.
+            unseen = self.worst / self.count
+            error = math.sqrt(((regrets - mean) ** 2) @ self.weights**2 + unseen**2)
+            bound = mean + unseen + _STANDARD_ERRORS * error
             if max(bound, self.losses[exits, rows] @ self.weights) > tolerance:
                 break
             safe = level * shape

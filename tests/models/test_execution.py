@@ -96,6 +96,7 @@ def test_the_default_goes_by_the_hardware_the_model_and_the_batch(monkeypatch):
     dense = ks.SnapshotEnsemble([classifier(), classifier()])
     assert not any([stacks(convnets, 1), stacks(dense, 10**6)])
     monkeypatch.setattr(execution, "on_accelerator", lambda: True)
+    convnets = ks.SnapshotEnsemble(convnets.members)
     assert stacks(dense, 1024)
     assert stacks(convnets, 1024) == (keras.backend.backend() != "tensorflow")
     assert not any([stacks(recurrent, 1), stacks(dense, 10**9)])

@@ -20,9 +20,12 @@ class Counted(layers.Dense):
         return super().call(inputs)
 
 
-def transfer(frozen=2, nested=True):
+def transfer(frozen=2, nested=True, name="counted"):
     """The same pretrained backbone, with its first layers frozen, under a new head."""
-    stack = [Counted(50, "tanh", kernel_initializer=keras.initializers.HeNormal(s)) for s in (1, 2)]
+    stack = [
+        Counted(50, "tanh", kernel_initializer=keras.initializers.HeNormal(n), name=f"{name}_{n}")
+        for n in (1, 2)
+    ]
     for layer in stack[:frozen]:
         layer.trainable = False
     inputs = keras.Input((4,))
@@ -58,10 +61,11 @@ def test_a_frozen_backbone_of_a_run(run, tmp_path, frozen, shared, nested, by_mo
 def test_the_other_copies_are_freed(run, tmp_path):
     def alive():
         gc.collect()
-        return sum(type(one) is Counted for one in gc.get_objects())
+        return sum(type(one) is Counted and one.name.startswith("ours") for one in gc.get_objects())
 
-    train(transfer(), run, X, Y)
+    train(model := transfer(name="ours"), run, X, Y)
     before = alive()
+    assert before == len(model.layers[2].layers)
     ensemble = ks.SnapshotEnsemble.from_directory(run)
     assert alive() == before + 2
     ensemble.save(tmp_path / "e.keras")

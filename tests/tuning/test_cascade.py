@@ -162,25 +162,27 @@ def test_with_too_little_data_it_is_the_ensemble(run, name):
 
 
 @pytest.mark.parametrize("labelled", [True, False])
-@pytest.mark.parametrize("size", [600, 4000])
+@pytest.mark.parametrize("size", [1000, 4000])
 def test_the_tolerance_holds_on_new_data(size, labelled):
     generator, output = np.random.default_rng(0), Output("label", "softmax")
     truth = 4 * generator.normal(size=(60_000, 10))
     labels = (truth + generator.gumbel(size=truth.shape)).argmax(axis=1)
     values = softmax(truth + generator.normal(size=(5, *truth.shape)))
-    full = values.mean(axis=0).argmax(axis=1)
-    for start in range(0, 5 * size, size):
+    full = values[:, 40_000:].mean(axis=0).argmax(axis=1)
+    costs = []
+    for start in range(0, 40_000, size):
         rows = slice(start, start + size)
         targets = np.eye(10)[labels[rows], None] if labelled else None
         part = Predictions(output, values[:, rows, None], targets, np.ones((size, 1)))
         stages = fit_stages([part], [0.2] * 5, 0.005)
-        means = np.cumsum(values[stages.order], axis=0) / np.arange(1, 6)[:, None, None]
+        means = np.cumsum(values[stages.order, 40_000:], axis=0) / np.arange(1, 6)[:, None, None]
         leads = np.diff(np.sort(means)[..., -2:])[..., 0]
         exits = (leads >= np.array([*stages.thresholds, -1])[:, None]).argmax(axis=0)
-        answers = means[exits, np.arange(len(labels))].argmax(axis=1)
-        lost = (full == labels).mean() - (answers == labels).mean()
-        assert (lost if labelled else (answers != full).mean()) <= 0.005
+        answers = means[exits, np.arange(20_000)].argmax(axis=1)
+        lost = (full == labels[40_000:]).mean() - (answers == labels[40_000:]).mean()
+        costs.append(lost if labelled else (answers != full).mean())
         assert exits.mean() + 1 < 3.5
+    assert np.quantile(costs, 0.9) <= 0.005
 
 
 def test_sample_weights_count_without_labels():

@@ -33,9 +33,24 @@ def is_traced(tensors: Any) -> bool:
     return any(isinstance(one, tracer) for one in keras.tree.flatten(tensors))
 
 
-def vectorizes_convolutions() -> bool:
-    """TensorFlow's `vectorized_map` loops over a convolution whose kernels are stacked."""
-    return _BACKEND != "tensorflow"
+def stacking_limits(traced: bool) -> tuple[int, int] | None:
+    """How large members may be for one vectorised pass to beat a loop, if it ever does.
+
+    These count values over all members: of the weights, which each call stacks anew, and of the
+    widest activation. On a CPU the gain is only that of dispatching fewer operations.
+    """
+    if _BACKEND == "tensorflow" and not traced:
+        return None  # Its `vectorized_map` would trace at every call.
+    if on_accelerator():
+        return 2**26, 2**29
+    if not traced:
+        return 2**20, 2**18
+    return (2**16, 2**15) if _BACKEND == "tensorflow" else None
+
+
+def stacks_convolutions() -> bool:
+    """TensorFlow's `vectorized_map` loops over them, and on a CPU grouped ones are slow."""
+    return on_accelerator() and _BACKEND != "tensorflow"
 
 
 def compiles_some_rows() -> bool:
