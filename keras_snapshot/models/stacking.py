@@ -15,7 +15,7 @@ from keras_snapshot.models.dataflow import Path, Values
 
 _ASSUMED_ROWS, _ASSUMED_SIDE = 32, 256  # For axes of unknown length.
 
-# They loop, keep state, or work from constants that they have made of their weights.
+# They loop, keep state, or run code of the user's.
 _UNSUITED = layers.RNN | layers.Bidirectional | layers.Lambda | layers.SpectralNormalization
 
 
@@ -60,7 +60,8 @@ class Stack:
     @functools.cached_property
     def _sizes(self) -> tuple[float, float]:
         """All members' weights, and their widest row. They are infinite where it is unsafe."""
-        if not (self.columns and all(map(_is_known_to_stack, self._layers))):
+        operations = [step.operation for step in self._head.steps if step.operation is not None]
+        if not (self.columns and all(map(_is_known_to_stack, operations + self._layers))):
             return math.inf, math.inf
         weights = sum(math.prod(column[0].shape) for column in self.columns)
         return weights * self._count, max(map(_width, self._layers)) * self._count
@@ -144,12 +145,13 @@ def _columns(operations: list[Any]) -> list[list[keras.Variable]]:
     return [list(column) for column in zip(*(one.weights for one in operations), strict=True)]
 
 
-def _is_known_to_stack(layer: keras.Layer) -> bool:
-    if hasattr(layer, "kernel_size") and not execution.stacks_convolutions():
-        return False
-    is_plain = layer.activity_regularizer is None and layer.quantization_mode is None
-    is_suited = not isinstance(layer, _UNSUITED) and not hasattr(layer, "get_vocabulary")
-    return is_plain and is_suited and layer.supports_jit and copying.is_stock(type(layer))
+def _is_known_to_stack(operation: Any) -> bool:
+    if isinstance(operation, keras.Layer):
+        is_plain = operation.activity_regularizer is None and operation.quantization_mode is None
+        is_unsuited = isinstance(operation, _UNSUITED) or hasattr(operation, "get_vocabulary")
+        if is_unsuited or not (is_plain and operation.supports_jit):
+            return False
+    return copying.is_stock(type(operation)) and execution.vectorizes(operation)
 
 
 def _width(layer: keras.Layer) -> int:

@@ -20,7 +20,7 @@ from keras_snapshot.tuning.temperature import fit_temperature
 NEVER = 2.0  # No lead is this large.
 
 _STANDARD_ERRORS = 2.5
-_LEVELS = np.linspace(1, 0, 201)
+_LEVELS = np.linspace(NEVER, 0, 401)
 _FALLS = (1.0, 1.5, 2.0)  # The powers of the weight still to come that the thresholds may follow.
 _LEAST = 1e-7  # One member's certainty must not rule a class out.
 

@@ -10,6 +10,8 @@ from keras_snapshot.ground.backend import execution
 from tests.helpers import CAN_EXPORT, assert_close, classifier, train
 from tests.models.zoo import PIXELS, TOKENS, X, adapted, every_case, sequential
 
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
+
 needs_export = pytest.mark.skipif(not CAN_EXPORT, reason="needs TensorFlow")
 
 
@@ -95,6 +97,7 @@ def test_the_default_goes_by_the_hardware_the_model_and_the_batch(monkeypatch):
     recurrent = ks.SnapshotEnsemble([sequential((3, 2), layers.GRU(2)) for _ in range(2)])
     dense = ks.SnapshotEnsemble([classifier(), classifier()])
     assert not any([stacks(convnets, 1), stacks(dense, 10**6)])
+    assert stacks(dense, 1) == (keras.backend.backend() != "jax")
     monkeypatch.setattr(execution, "on_accelerator", lambda: True)
     convnets = ks.SnapshotEnsemble(convnets.members)
     assert stacks(dense, 1024)

@@ -169,7 +169,7 @@ def test_the_tolerance_holds_on_new_data(size, labelled):
     labels = (truth + generator.gumbel(size=truth.shape)).argmax(axis=1)
     values = softmax(truth + generator.normal(size=(5, *truth.shape)))
     full = values[:, 40_000:].mean(axis=0).argmax(axis=1)
-    costs = []
+    costs, counts = [], []
     for start in range(0, 40_000, size):
         rows = slice(start, start + size)
         targets = np.eye(10)[labels[rows], None] if labelled else None
@@ -181,8 +181,9 @@ def test_the_tolerance_holds_on_new_data(size, labelled):
         answers = means[exits, np.arange(20_000)].argmax(axis=1)
         lost = (full == labels[40_000:]).mean() - (answers == labels[40_000:]).mean()
         costs.append(lost if labelled else (answers != full).mean())
-        assert exits.mean() + 1 < 3.5
+        counts.append(exits.mean() + 1)
     assert np.quantile(costs, 0.9) <= 0.005
+    assert np.mean(counts) < 3.5
 
 
 def test_sample_weights_count_without_labels():

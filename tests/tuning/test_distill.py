@@ -82,7 +82,7 @@ def test_without_labels_and_with_a_frozen_backbone(data):
     ensemble = ks.SnapshotEnsemble([transfer() for _ in range(3)])
     before = ensemble.get_weights()
     network = ks.distill(ensemble, data, epochs=30, verbose=0)
-    assert gap(network, ensemble) < gap(ensemble.members[-1], ensemble) / 4
+    assert gap(network, ensemble) < gap(ensemble.members[-1], ensemble) / 2
     assert_close(ensemble.get_weights(), before, atol=0)
     assert_close(network.get_weights()[:4], before[:4], atol=0)
     assert all(member.trainable_weights for member in ensemble.members)

@@ -1,6 +1,7 @@
 """How the backend is running the code, and running it on some of a batch's rows."""
 
 import functools
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,10 @@ from keras import ops
 
 _BACKEND: str = keras.backend.backend()
 _ROWS_OF_UNKNOWN_BATCH = 8
+_VECTORIZED_EVERYWHERE = re.compile(
+    "(Einsum)?Dense|Embedding|(Batch|Layer)Normalization|Activation|ReLU|Softmax|Dropout|Identity"
+    "|Flatten|Reshape|Rescaling|Add|Multiply|Concatenate|(Global)?(Max|Average)Pooling[12]D"
+)
 
 Take = Callable[[Any], Any]
 
@@ -48,9 +53,15 @@ def stacking_limits(traced: bool) -> tuple[int, int] | None:
     return (2**16, 2**15) if _BACKEND == "tensorflow" else None
 
 
-def stacks_convolutions() -> bool:
-    """TensorFlow's `vectorized_map` loops over them, and on a CPU grouped ones are slow."""
-    return on_accelerator() and _BACKEND != "tensorflow"
+def vectorizes(operation: Any) -> bool:
+    """Whether `vectorized_map` is known to do better than a loop on one of Keras's operations."""
+    name = type(operation).__name__
+    if hasattr(operation, "kernel_size"):
+        # TensorFlow loops over a convolution, and on a CPU grouped ones are slow.
+        return on_accelerator() and _BACKEND != "tensorflow"
+    if name == "MultiHeadAttention":
+        return _BACKEND != "torch"
+    return _BACKEND == "jax" or bool(_VECTORIZED_EVERYWHERE.fullmatch(name))
 
 
 def compiles_some_rows() -> bool:
