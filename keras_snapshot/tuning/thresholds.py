@@ -48,6 +48,11 @@ class _Sample:
     def regret_of(self, answers: Array) -> Array:
         return self.by_row(np.take_along_axis(self.regrets, answers[..., None], -1)[..., 0])
 
+    def log_loss_of(self, mean: Array) -> Array:
+        """On the labels, or else on the ensemble's answers."""
+        truth = self.answers if self.labels is None else self.labels
+        return self.by_row(-np.log(np.take_along_axis(mean, truth[..., None], -1)[..., 0] + _LEAST))
+
     def accuracy_lost_by(self, answers: Array) -> Array:
         if self.labels is None:
             return np.zeros(len(answers))
@@ -62,8 +67,8 @@ def fit_stages(parts: Iterable[Predictions], shares: Sequence[float], tolerance:
     leads, regrets, losses, to_come = [], [], [], []
     left = [index for index in reversed(range(len(shares))) if shares[index]]  # Newest first.
     while left:
-        tried = ((total + shares[index] * sample.values[index]).argmax(axis=-1) for index in left)
-        order.append(left.pop(int(np.argmin([sample.regret_of(one) @ weights for one in tried]))))
+        tried = ((total + shares[i] * sample.values[i]) / (so_far + shares[i]) for i in left)
+        order.append(left.pop(int(np.argmin([sample.log_loss_of(one) @ weights for one in tried]))))
         total += shares[order[-1]] * sample.values[order[-1]]
         so_far += shares[order[-1]]
         second, first = np.moveaxis(np.partition(total, -2, axis=-1)[..., -2:], -1, 0)

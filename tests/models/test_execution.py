@@ -34,7 +34,7 @@ def transformer():
 
 
 def stacks(ensemble, rows):
-    return ensemble._runner().stack_for("auto", rows) is not None
+    return ensemble._runner().stack_for("auto", rows, keras.backend.backend() != "torch") is not None
 
 
 @every_case

@@ -87,14 +87,13 @@ def update_rows(state: list[Any], chosen: Any, compute: Callable[[Take], list[An
         if _BACKEND == "jax":  # It compiles each operation for each new shape.
             rows = np.resize(rows, _round_up(len(rows), _chunk(len(chosen))))
         return updated(state, ops.convert_to_tensor(rows))
+    if isinstance(chosen.shape[0], int) and chosen.shape[0] == 1:
+        return list(ops.cond(chosen[0], lambda: compute(lambda tensor: tensor), lambda: state))
     if _BACKEND == "tensorflow":
         tf = sys.modules["tensorflow"]
-        if chosen.shape[0] == 1:
-            result = tf.cond(chosen[0], lambda: compute(lambda tensor: tensor), lambda: state)
-        else:
-            result = tf.cond(
-                tf.reduce_any(chosen), lambda: updated(state, tf.where(chosen)[:, 0]), lambda: state
-            )
+        result = tf.cond(
+            tf.reduce_any(chosen), lambda: updated(state, tf.where(chosen)[:, 0]), lambda: state
+        )
         return [tf.ensure_shape(new, old.shape) for new, old in zip(result, state, strict=True)]
 
     # Shapes are fixed, so the rows go through in chunks, and the last is padded with repeats.
