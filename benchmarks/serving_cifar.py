@@ -9,21 +9,22 @@ from serving_times import ON_TENSORFLOW, compare
 
 import keras_snapshot as ks
 
-DISTILLED_EPOCHS = 6
-
 
 def cheaper_models(ensemble, training, validation, folder):
     path = folder / "distilled.keras"
     if not path.exists():
         keras.utils.set_random_seed(0)
         batches = cifar_convnet.Augmented(*training)
-        ks.distill(ensemble, batches, epochs=DISTILLED_EPOCHS, verbose=2).save(path)
-    newest = ks.SnapshotEnsemble.from_directory(folder / "run", last=2)
+        ks.distill(ensemble, batches, verbose=2).save(path)
+    newest = ks.SnapshotEnsemble.from_directory(folder / "run", last=3)
+    options = {"batch_size": 250, "verbose": 0}
+    selected = ks.select_members(ensemble, *validation, **options)
     return {
         "ensemble": ensemble,
-        "cascade": ks.build_cascade(ensemble, *validation, batch_size=250, verbose=0),
+        "cascade": ks.build_cascade(ensemble, *validation, **options),
+        "selected cascade": ks.build_cascade(selected, *validation, **options),
         "distilled": keras.saving.load_model(path),
-        "averaged": ks.average_weights(newest, training[0], batch_size=250, steps=40, verbose=0),
+        "averaged": ks.average_weights(newest, training[0], steps=40, **options),
     }
 
 
@@ -54,11 +55,11 @@ def measure(data, folder, scratch, seconds):
         rows[name] = {"error": round(100 * error, 2), "log_loss": round(float(loss), 3)}
     each = ensemble.predict_members(x, batch_size=250, verbose=0).argmax(axis=2)
     rows["ensemble"]["members' errors"] = (100 * (each != y).mean(axis=1)).round(2).tolist()
-    counts = models["cascade"].count_members(x, batch_size=250, verbose=0)
-    rows["cascade"]["members"] = round(float(counts.mean()), 2)
-    timed = {name: models[name] for name in ("ensemble", "cascade", "distilled", "averaged")}
+    for name in ("cascade", "selected cascade"):
+        counts = models[name].count_members(x, batch_size=250, verbose=0)
+        rows[name]["members"] = round(float(counts.mean()), 2)
     times = compare(
-        "CIFAR", timed, members, lambda n: x[: 128 + 384 * (n > 1)], [1, 256], scratch, seconds
+        "CIFAR", models, members, lambda n: x[: 64 if n == 1 else 512], [1, 256], scratch, seconds
     )
     own = times["SavedModel" if ON_TENSORFLOW else "predict_on_batch", 256]
     for name, row in rows.items():

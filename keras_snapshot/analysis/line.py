@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_snapshot.ground import internals, scores
+from keras_snapshot.ground import graphs, internals, scores
 from keras_snapshot.ground.batches import Batch, rows_in
 from keras_snapshot.ground.predictions import predictions_of
 from keras_snapshot.ground.probabilities import Array
@@ -55,8 +55,12 @@ def _between(start: keras.Model, end: keras.Model, inputs: Any, positions: Any) 
     values = {}
     for own, other in zip(start.weights, end.weights, strict=True):
         if own is not other and keras.backend.is_float_dtype(own.dtype):
-            a, b, share = own.value, other.value, ops.cast(positions[0], own.dtype)
+            a, b, share = (
+                graphs.uncast(own),
+                graphs.uncast(other),
+                positions[0],
+            )
             # A constant may be infinite.
-            values[id(own)] = ops.where(ops.equal(a, b), a, a + (b - a) * share)
+            values[id(own)] = ops.where(ops.equal(a, b), a, a + (b - a) * ops.cast(share, a.dtype))
     with isolated([start], values):
         return start(inputs, **internals.call_arguments(start))

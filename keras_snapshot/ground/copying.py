@@ -2,7 +2,7 @@
 
 import tempfile
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -30,7 +30,24 @@ def copy_model(model: keras.Model, inputs: Any) -> keras.Model:
     copy = copy_architecture(model)
     build(copy, inputs)
     set_weights(copy, [weight.value for weight in model.weights])
+    # A config does not hold what was set on an inner layer or a weight afterwards.
+    for own, original in zip(*map(internals.all_layers, (copy, model)), strict=False):
+        own.trainable = original.trainable
+    for own, original in zip(copy.weights, model.weights, strict=True):
+        own.trainable, own.regularizer = original.trainable, original.regularizer
     return copy
+
+
+def clone_graph(model: keras.Model, layer_for: Callable[[Any], Any]) -> keras.Model:
+    """A model wired as the graph `model` is, of the layers that `layer_for` gives."""
+
+    def like(one: keras.KerasTensor) -> keras.KerasTensor:  # Keras would drop the last two.
+        options = {"sparse": one.sparse, "optional": internals.is_optional(one)}
+        return keras.Input(batch_shape=one.shape, dtype=one.dtype, name=one.name, **options)
+
+    is_functional = isinstance(model, keras.Function)
+    inputs = keras.tree.map_structure(like, model.input) if is_functional else None
+    return keras.models.clone_model(model, inputs, clone_function=layer_for)
 
 
 def set_weights(model: keras.Model, values: Iterable[Any]) -> None:
@@ -62,7 +79,7 @@ def _copy(value: Any, copies: Copies) -> Any:
     if id(value) in copies:
         return copies[id(value)]
     if isinstance(value, keras.Sequential | keras.Function) and is_stock(type(value)):
-        copy = keras.models.clone_model(value, clone_function=lambda inner: _copy(inner, copies))
+        copy = clone_graph(value, lambda inner: _copy(inner, copies))
     elif isinstance(value, keras.Sequential | keras.Function):  # It may have a `call` of its own.
         copy = value.from_config(value.get_config())
         _copy_vocabularies(value, copy)

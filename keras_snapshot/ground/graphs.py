@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-from keras.src.backend.common import masking
+from keras.src.backend.common import masking, variables
 
 from keras_snapshot.ground import copying, internals
 
@@ -52,7 +52,15 @@ def entry_settings(model: keras.Model) -> str:
     """The same text for two models whose `enter` does the same."""
     graph = internals.graph_of(model)
     inputs = keras.tree.map_structure(
-        lambda one: repr((one.shape, one.dtype, one.sparse, graph.inputs[1:] and one.name)),
+        lambda one: repr(
+            (
+                one.shape,
+                one.dtype,
+                one.sparse,
+                internals.is_optional(one),
+                graph.inputs[1:] and one.name,
+            )
+        ),
         graph.input,
     )
     return repr((inputs, model._convert_input_args and (model.autocast, model.input_dtype)))
@@ -65,6 +73,16 @@ def takes_training(operation: Any) -> bool:
 def forget_calls(layer: keras.Layer) -> None:
     """Cut a layer loose from the graphs that it is in, so that it does not keep them alive."""
     layer._inbound_nodes, layer._outbound_nodes = [], []
+
+
+def without_autocast() -> Any:
+    """A scope in which variables are not rounded as they are read, as under mixed precision."""
+    return variables.AutocastScope(None)
+
+
+def uncast(variable: keras.Variable) -> Any:
+    with without_autocast():
+        return variable.value
 
 
 def mask_of(tensor: Any) -> Any:

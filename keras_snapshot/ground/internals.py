@@ -49,6 +49,11 @@ def producer(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor], i
     return operation, operation._inbound_nodes[node].input_tensors, index
 
 
+def is_optional(tensor: keras.KerasTensor) -> bool:
+    """Whether an input of a graph may be `None`."""
+    return bool(getattr(producer(tensor)[0], "optional", False))
+
+
 def pass_inputs_through(model: keras.Layer) -> None:
     """Have `model.call` get its inputs as the caller gave them, as a functional model's does."""
     model._convert_input_args = False

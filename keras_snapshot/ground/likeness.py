@@ -8,9 +8,6 @@ import numpy as np
 
 from keras_snapshot.ground import copying, internals
 
-# These have no part in inference.
-_IGNORED = ("name", "trainable", "seed", "built", "shared_object_id", "build_config")
-
 
 def settings(operation: Any) -> str:
     """The same text for two operations that give the same result from the same weights."""
@@ -22,12 +19,12 @@ def settings(operation: Any) -> str:
         return str(id(operation))
 
 
-def holds_state(operation: Any) -> bool:
-    """Whether `settings` leaves something out: weights, a vocabulary, or random draws."""
+def is_all_settings(operation: Any) -> bool:
+    """Whether `settings` surely says all about it: it is Keras's own, and holds no state."""
     if not isinstance(operation, keras.Layer):
-        return False
-    draws = operation.variables and not copying.is_stock(type(operation))
-    return bool(operation.weights or draws or lookups(operation))
+        return copying.is_stock(type(operation))
+    is_stock = all(copying.is_stock(type(inner)) for inner in internals.all_layers(operation))
+    return is_stock and not (operation.weights or lookups(operation))
 
 
 def are_identical(one: keras.Layer, other: keras.Layer, built_alike: bool) -> bool:
@@ -48,8 +45,7 @@ def lookups(layer: keras.Layer) -> list[keras.Layer]:
 def described(value: Any) -> Any:
     """`value` in a form whose `repr` is the same only for equal values."""
     if isinstance(value, dict):
-        kept = (key for key in value if key not in _IGNORED and "initializer" not in str(key))
-        return {key: described(value[key]) for key in kept}
+        return {key: described(entry) for key, entry in value.items()}
     if isinstance(value, list | tuple):
         return [described(entry) for entry in value]
     if isinstance(value, np.ndarray):
@@ -60,19 +56,35 @@ def described(value: Any) -> Any:
 
 
 def _config(part: Any) -> Any:
+    public = {key: own for key, own in vars(part).items() if key[0] != "_" and not _is_ignored(key)}
+    functions = [_function(own) for own in public.values() if _is_users_function(own)]
     if isinstance(part, keras.layers.Lambda):
-        function = part._function
-        cells = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-        code = getattr(function, "__code__", None)
-        source = function if code is None else (code.co_code, code.co_consts, code.co_names)
-        defaults = getattr(function, "__defaults__", None)
-        return [source, cells, defaults, part.arguments, part.dtype_policy.name]
+        return [_function(part._function), functions, part.arguments, part.dtype_policy.name]
+    config = {key: value for key, value in part.get_config().items() if not _is_ignored(key)}
     if copying.is_stock(type(part)):
-        return part.get_config()
+        return [{**config, "seed": None}, functions]
     # A user's `get_config` may leave out what its constructor was given.
-    plain = (int, float, str, list, tuple, np.ndarray)
-    own = {k: v for k, v in vars(part).items() if k[0] != "_" and isinstance(v, plain)}
-    return [part.get_config(), {k: v for k, v in own.items() if not _holds_layers(v)}]
+    data = {key: own for key, own in public.items() if not (callable(own) or _holds_layers(own))}
+    return [config, functions, data]
+
+
+def _function(function: Any) -> Any:
+    if (code := getattr(function, "__code__", None)) is None:
+        return id(function)
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    owner = id(getattr(function, "__self__", None)), id(function.__globals__)
+    return [code.co_code, code.co_consts, code.co_names, cells, function.__defaults__, owner]
+
+
+def _is_users_function(value: Any) -> bool:
+    return callable(value) and not hasattr(value, "get_config") and not copying.is_stock(value)
+
+
+def _is_ignored(key: str) -> bool:
+    """Whether a setting has no part in inference."""
+    return (
+        key in ("name", "trainable", "built", "training", "build", "call") or "initializer" in key
+    )
 
 
 def _holds_layers(value: Any) -> bool:

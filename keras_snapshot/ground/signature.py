@@ -95,7 +95,9 @@ def describe_inputs(tensors: Any) -> Any:
 
 
 def guessed_inputs(model: keras.Model) -> Any:
-    """The inputs of a subclassed model as Keras remembers them: shapes alone, taken for floats."""
+    """A model's inputs. Of a subclass, Keras remembers shapes alone, which are taken for floats."""
+    if is_graph(model):
+        return Signature.of_graph(model).inputs
     if hasattr(model, "inputs"):  # As an ensemble of ensembles has.
         return describe_inputs(model.input)
     shapes = (model.get_build_config() or {}).get("input_shape")

@@ -148,7 +148,7 @@ class _Tracer:
 
 def _identity(operation: Any) -> Any:
     has_penalty = getattr(operation, "activity_regularizer", None) is not None
-    if has_penalty or likeness.holds_state(operation):
+    if has_penalty or not likeness.is_all_settings(operation):
         return id(operation)
     return likeness.settings(operation)
 

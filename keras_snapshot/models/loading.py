@@ -10,7 +10,7 @@ import keras
 
 from keras_snapshot.ground import arguments
 from keras_snapshot.ground.signature import Signature
-from keras_snapshot.models import rebuilding, tying
+from keras_snapshot.models import pipelines, rebuilding, tying
 from keras_snapshot.models.rebuilding import ModelSource
 from keras_snapshot.store.manifest import Manifest, ManifestError
 from keras_snapshot.store.run_directory import DamagedSnapshotError, RunDirectory
@@ -25,6 +25,7 @@ class LoadedRun:
     manifest: Manifest | None
     files: dict[str, str | None]  # Those that were asked for, with their checksums.
     members: dict[str, keras.Model] = dataclasses.field(default_factory=dict)  # By file.
+    is_pooled: bool = False  # Whether they are of several runs. The manifest is the last one's.
 
     def of_members(self, entries: Sequence[Any] | None) -> list[Any] | None:
         """Of one entry for each file, those of the files that were loaded."""
@@ -35,7 +36,7 @@ class LoadedRun:
 
     def history(self) -> dict[str, Any] | None:
         """What an ensemble of the members remembers of its run."""
-        if (run := self.manifest) is None:
+        if (run := self.manifest) is None or self.is_pooled:
             return None
         return {
             "id": run.run_id,
@@ -43,6 +44,21 @@ class LoadedRun:
             "earlier_plans": list(map(vars, run.earlier_plans)),
             "snapshots": [vars(one) for one in run.snapshots if one.file in self.members],
         }
+
+
+def pooled(runs: list[LoadedRun]) -> LoadedRun:
+    """The snapshots of several runs, as those of one."""
+    if len(runs) == 1:
+        return runs[0]
+    recorded = [run.manifest.signature for run in runs if run.manifest and run.manifest.signature]
+    kinds = [[one.kind for one in Signature.from_json(own).outputs] for own in recorded]
+    if any(own != kinds[0] for own in kinds):
+        raise ValueError(f"Runs must have outputs of the same kinds to be pooled. Found: {kinds}.")
+    files = {file: checksum for run in runs for file, checksum in run.files.items()}
+    members = {file: member for run in runs for file, member in run.members.items()}
+    newest = list(members.values())[-1]
+    members = {file: tying.tied_to(member, newest) for file, member in members.items()}
+    return LoadedRun(runs[-1].manifest, files, members, is_pooled=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,11 +71,12 @@ class Loader:
     safe_mode: bool
     skip_damaged: bool
 
-    def load(self, check_count: Callable[[int], Any]) -> LoadedRun:
+    def load(self, check_count: Callable[[int], None] | None) -> LoadedRun:
         """Load the run. `check_count` hears how many snapshots that means, before the wait."""
         for attempts_left in reversed(range(_ATTEMPTS)):
             run = self._listing()
-            check_count(len(run.files))
+            if check_count:
+                check_count(len(run.files))
             failures = self._load_members(run)
             # A run in progress deletes a snapshot once it has listed the one that replaces it.
             if not (failures and attempts_left and run.manifest) or (
@@ -123,7 +140,7 @@ class Loader:
         failures: dict[str, Exception] = {}
         for file in run.files:
             try:
-                member = self._member(run, file)
+                member = pipelines.self_contained(self._member(run, file))
                 first = next(iter(run.members.values()), member)
                 run.members[file] = tying.tied_to(member, first, is_ours=True)
             except damage as error:

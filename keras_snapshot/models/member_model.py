@@ -209,7 +209,10 @@ class MemberModel(keras.Model):
     def _restore(self, known: dict[str, Any] | None, history: dict[str, Any] | None) -> None:
         self._notes.history = json.dumps(history)
         if known:
-            self._adopt(Signature.from_json(known))
+            stored, newest = Signature.from_json(known), self.members[-1]
+            # A task's own preprocessing has been put before the inputs that its run recorded.
+            inputs = Signature.of_graph(newest) if signature.is_graph(newest) else stored
+            self._adopt(Signature(inputs.inputs, stored.outputs))
 
     def _adopt(self, found: Signature) -> Signature:
         loss = self.loss if self.compiled else None

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from keras_snapshot.ground import arguments, internals, signature
+from keras_snapshot.models import pipelines
 
 
 def checked_members(members: Any, kinds_stated: bool) -> list[keras.Model]:
@@ -13,12 +14,16 @@ def checked_members(members: Any, kinds_stated: bool) -> list[keras.Model]:
     if isinstance(members, keras.Model) or not arguments.is_sequence(members):
         raise ValueError(
             f"`members` must be a list of Keras models. Received: {members!r}. For a run "
-            "directory, use SnapshotEnsemble.from_directory."
+            "directory, use SnapshotEnsemble.from_directory, and for files, from_files."
         )
     models = arguments.sequence("members", members)
     for index, model in enumerate(models):
         if not isinstance(model, keras.Model):
-            raise ValueError(f"Member {index} must be a Keras model. Received: {model!r}.")
+            raise ValueError(
+                f"Member {index} must be a Keras model. Received: {model!r}. For files, use "
+                "SnapshotEnsemble.from_files."
+            )
+    models = list(map(pipelines.self_contained, models))
     graphs = [(index, model) for index, model in enumerate(models) if signature.is_graph(model)]
     for (index, model), (other_index, other) in itertools.pairwise(graphs):
         if found := _mismatch(model, other, kinds_stated):

@@ -11,17 +11,25 @@ from keras_snapshot.ground import architecture, copying, internals
 from keras_snapshot.ground.architecture import Description
 from keras_snapshot.ground.signature import is_graph
 
+_NO_OPTIMIZER = "Skipping variable loading for optimizer"  # Some models compile themselves.
+
 ModelSource: TypeAlias = keras.Model | Callable[[], keras.Model]
 
 
 def from_file(
-    path: str, shown: str, inputs: Any, expected: Description, safe_mode: bool
+    path: str,
+    shown: str,
+    inputs: Any,
+    expected: Description,
+    safe_mode: bool,
+    compile: bool = False,
 ) -> keras.Model:
     """The model in the file at `path`, which the user knows as `shown`."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*cannot be built automatically")
-            member = keras.saving.load_model(path, compile=False, safe_mode=safe_mode)
+            warnings.filterwarnings("ignore", message=_NO_OPTIMIZER)
+            member = keras.saving.load_model(path, compile=compile, safe_mode=safe_mode)
         # Keras builds a subclassed model on floats, and if that fails, loads nothing into it.
         if copying.build(member, inputs):
             member.load_weights(path)
@@ -74,7 +82,8 @@ def load_weights(member: keras.Model, path: str, others: list[keras.Model]) -> N
     """Load `member`, unless that changes a weight that it shares with `others`."""
     theirs = {id(weight) for other in others for weight in other.weights}
     shared = [(one, np.array(one.numpy())) for one in member.weights if id(one) in theirs]
-    member.load_weights(path)
+    with internals.uncompiled(member):
+        member.load_weights(path)
     for weight, before in shared:
         if not np.array_equal(weight.numpy(), before):
             raise ValueError(

@@ -160,9 +160,11 @@ class SnapshotCascade(MemberModel):
 
 
 def _top_two(scores: Any) -> tuple[Any, Any]:
-    # `top_k` sorts the whole row under XLA on a CPU.
-    is_first = ops.expand_dims(ops.argmax(scores, axis=-1), -1) == ops.arange(scores.shape[-1])
-    return ops.max(scores, axis=-1), ops.max(ops.where(is_first, -float("inf"), scores), axis=-1)
+    # `top_k` sorts the whole row under XLA, and ONNX cannot take Keras's `argmax`.
+    first = ops.max(scores, axis=-1)
+    is_first = scores == ops.expand_dims(first, -1)
+    is_tied = ops.sum(ops.cast(is_first, "int32"), axis=-1) > 1
+    return first, ops.where(is_tied, first, ops.max(ops.where(is_first, -1e30, scores), axis=-1))
 
 
 def _as_tensor(value: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import keras
 
-from keras_snapshot.ground import internals
-from keras_snapshot.models import combining, export, loading, tying
+from keras_snapshot.ground import arguments, graphs, internals, objectives
+from keras_snapshot.models import checkpoint_files, combining, export, loading, tying
 from keras_snapshot.models.beside import Beside
 from keras_snapshot.models.member_model import MemberModel
 from keras_snapshot.models.members import checked_shares, checked_views
@@ -71,7 +71,7 @@ class SnapshotEnsemble(MemberModel):
     @classmethod
     def from_directory(
         cls,
-        directory: str | os.PathLike[str],
+        directory: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
         *,
         last: int | None = None,
         model: ModelSource | None = None,
@@ -86,8 +86,8 @@ class SnapshotEnsemble(MemberModel):
         """Load the snapshots of a run, with its loss and metrics.
 
         Args:
-            directory: The directory that `SnapshotCheckpoint` wrote.
-            last: How many of the newest snapshots to load. Defaults to all.
+            directory: The directory that `SnapshotCheckpoint` wrote, or a list of them to pool.
+            last: How many of each run's newest snapshots to load. Defaults to all.
             model: A model with the run's architecture and vocabularies, which is copied and left
                 unchanged, or a function that builds a new one at each call. Needed for a run saved
                 as weights alone, and for models that Keras cannot rebuild from a file.
@@ -101,11 +101,19 @@ class SnapshotEnsemble(MemberModel):
                 damaged, and to do without a manifest that cannot be read.
         """
         checked_execution(execution)
-        loader = loading.Loader(RunDirectory(directory), last, model, safe_mode, skip_damaged)
+        several = arguments.is_sequence(directory)
+        stores = map(
+            RunDirectory, arguments.sequence("directory", directory if several else [directory])
+        )
+        loaders = [loading.Loader(one, last, model, safe_mode, skip_damaged) for one in stores]
+
+        def check_count(count: int) -> None:
+            checked_shares(member_weights, count)
+            checked_views(views, count)
+
         with keras.saving.custom_object_scope(custom_objects or {}):
-            run = loader.load(
-                lambda n: (checked_shares(member_weights, n), checked_views(views, n))
-            )
+            run = loading.pooled([one.load(None if several else check_count) for one in loaders])
+            check_count(len(run.files))
             ensemble = cls(
                 tying.AsTheyAre(run.members.values()),
                 member_weights=run.of_members(checked_shares(member_weights, len(run.files))),
@@ -116,6 +124,34 @@ class SnapshotEnsemble(MemberModel):
             if run.manifest:
                 ensemble._restore(run.manifest.signature, run.history())
                 ensemble._compile_from_json(run.manifest.objectives, fallback=model)
+        return ensemble
+
+    @classmethod
+    def from_files(
+        cls,
+        filepaths: Sequence[str | os.PathLike[str]],
+        *,
+        model: ModelSource | None = None,
+        custom_objects: dict[str, Any] | None = None,
+        safe_mode: bool = True,
+        **kwargs: Any,
+    ) -> Self:
+        """Load any Keras files, such as those of `ModelCheckpoint`.
+
+        The loss and metrics are those of `model`, or else of the last file.
+
+        Args:
+            filepaths: `.keras` or `.weights.h5` files, oldest first.
+            model: As for `from_directory`. Needed for files of weights alone.
+            custom_objects: Custom layers, losses and metrics, by name.
+            safe_mode: `False` lets a file run the code of its `Lambda` layers.
+            **kwargs: The constructor's options, such as `member_weights`.
+        """
+        with keras.saving.custom_object_scope(custom_objects or {}):
+            members, found = checkpoint_files.load(filepaths, model, safe_mode)
+        ensemble = cls(tying.AsTheyAre(members), **kwargs)
+        if found:
+            ensemble.compile(optimizer=None, **objectives.with_fresh_metrics(found))
         return ensemble
 
     @property
@@ -222,10 +258,13 @@ class SnapshotEnsemble(MemberModel):
             for column in columns
         ]
         stacked = {id(weight) for column in columns for weight in column}
-        others = {id(one): one for part in self._parts() for one in part.variables}
+        # Whole layers where possible, since a lookup's table is no variable.
+        layers = [layer for part in self._parts() for layer in internals.all_layers(part)]
+        whole = [layer for layer in layers if stacked.isdisjoint(map(id, layer.variables))]
+        rest = [one for part in self._parts() for one in part.variables if id(one) not in stacked]
 
         def call(inputs: Any) -> Any:
-            how, values = "stacked" if stack else "sequential", [one.value for one in stacks]
+            how, values = "stacked" if stack else "sequential", list(map(graphs.uncast, stacks))
             return self._combined(inputs, runner.results(inputs, None, how, values), shares)
 
-        return Beside(self, call, [*stacks, *(v for k, v in others.items() if k not in stacked)])
+        return Beside(self, call, [*stacks, *whole, *rest] if stack else self._parts())

@@ -75,7 +75,7 @@ class Stack:
             stacks: The stacked `columns`, if they are at hand.
         """
         if stacks is None:
-            stacks = [ops.stack([weight.value for weight in column]) for column in self.columns]
+            stacks = [ops.stack(list(map(graphs.uncast, column))) for column in self.columns]
         varied = [column[-1] for column in self.columns]
         inputs = [ops.stack(each) for each in zip(*map(_tensors, own), strict=True)]
         if not (stacks or inputs):
@@ -111,7 +111,8 @@ def isolated(layers_: Sequence[keras.Layer], values: dict[int, Any]) -> keras.St
     """A scope that nothing traced can leak from, in which some variables have other `values`."""
     # It hides the scope around it, in which JAX keeps every variable.
     variables = {id(one): one for layer in layers_ for one in layer.variables}
-    return keras.StatelessScope([(one, values.get(key, one)) for key, one in variables.items()])
+    with graphs.without_autocast():
+        return keras.StatelessScope([(one, values.get(key, one)) for key, one in variables.items()])
 
 
 def _outline(head: Path) -> list[Any]:
@@ -127,6 +128,8 @@ def _outline(head: Path) -> list[Any]:
 def _settings(step: dataflow.Step) -> Any:
     if step.operation is None:
         return graphs.entry_settings(step.function.args[0])  # type: ignore[attr-defined]
+    if step.is_whole and hasattr(step.operation, "members"):
+        raise CannotStackError("they are ensembles themselves")
     if step.is_whole:  # Its config may hold its layers' names.
         return type(step.operation), architecture.describe(step.operation)
     return likeness.settings(step.operation)

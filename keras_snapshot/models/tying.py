@@ -18,7 +18,7 @@ def tied_to(member: keras.Model, other: keras.Model, is_ours: bool = False) -> k
     just loaded both from one run and `is_ours` says so. Then `member` is of no further use.
     """
     twins = _twins(member, other, is_ours) if _can_rewire(member) else {}
-    if not twins:
+    if not any(map(_holds_values, twins.values())):
         return member
     try:
         with internals.uncompiled(member):
@@ -36,7 +36,7 @@ def rewired(layer: keras.Layer, twins: Twins, is_ours: bool = True) -> keras.Lay
     for inner in _inner(layer) if is_ours else []:
         if id(inner) not in twins:
             graphs.forget_calls(inner)
-    return keras.models.clone_model(layer, clone_function=lambda one: rewired(one, twins, is_ours))
+    return copying.clone_graph(layer, lambda one: rewired(one, twins, is_ours))
 
 
 def _twins(graph: keras.Model, other: keras.Model, is_ours: bool) -> Twins:
@@ -44,15 +44,20 @@ def _twins(graph: keras.Model, other: keras.Model, is_ours: bool) -> Twins:
     if not _is_graph(other):
         return twins
     for own, theirs in zip(_inner(graph), _inner(other), strict=False):
-        if own is theirs or not (own.weights or likeness.lookups(own)):
+        # Keras's own stateless layers are told apart by their settings, and need no tying.
+        if own is theirs or likeness.is_all_settings(own) or not (is_ours or _holds_values(own)):
             continue
         keeps_state = any(getattr(one, "stateful", False) for one in internals.all_layers(own))
-        is_free = is_ours or not (own.trainable_weights or theirs.trainable_weights)
+        is_free = is_ours or not (own.trainable or theirs.trainable)
         if is_free and not keeps_state and likeness.are_identical(own, theirs, is_ours):
             twins[id(own)] = theirs
         elif _can_rewire(own):
             twins.update(_twins(own, theirs, is_ours))
     return twins
+
+
+def _holds_values(layer: keras.Layer) -> bool:
+    return bool(layer.weights or likeness.lookups(layer))
 
 
 def _leaves_and_graphs(layer: keras.Layer) -> list[keras.Layer]:

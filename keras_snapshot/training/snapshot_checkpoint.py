@@ -1,5 +1,6 @@
 """The callback that runs the cycles and saves a snapshot at the end of each."""
 
+import itertools
 import os
 import threading
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
 
     Args:
         directory: Where the run is kept: a path, or a URL such as `"gs://bucket/run"`. One
-            directory holds one run.
+            directory holds one run. Under KerasTuner, each trial gets a directory inside it.
         num_snapshots: The number of cycles. Defaults to that of the optimizer's schedule, or to 5.
             To extend a finished run, give the number that it should have in all.
         overwrite: Whether to delete another run's snapshots from `directory`, rather than refuse
@@ -94,8 +95,9 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
         # Go first, so that a snapshot is safe before another callback backs up, swaps the weights
         # or raises, and so that loggers see the rate. `fit` has its own copy of the user's list.
         fit.callbacks.insert(0, fit.callbacks.pop(fit.callbacks.index(self)))
+        store = _of_trial(self._store, fit.callbacks)
         self._attendant = Attendant(
-            fit, lambda: self.model, self._store, self._request, self._at_call, self._say
+            fit, lambda: self.model, store, self._request, self._at_call, self._say
         )
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
@@ -145,3 +147,12 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
                     f"{type(other).__name__} sets the learning rate, which SnapshotCheckpoint runs "
                     "in cycles. Remove it, or pass `save_at_steps` to leave the rate alone."
                 )
+
+
+def _of_trial(store: RunDirectory, callbacks: list[keras.callbacks.Callback]) -> RunDirectory:
+    """`store`, or under KerasTuner an unused directory in it, named after the trial."""
+    trials = [other.trial for other in callbacks if type(other).__name__ == "TunerCallback"]
+    if not trials:
+        return store
+    names = (f"{trials[0].trial_id}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
+    return next(own for name in names if not (own := RunDirectory(store.shown(name))).names())

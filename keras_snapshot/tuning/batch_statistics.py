@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,21 +10,20 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_snapshot.ground import internals
+from keras_snapshot.ground import internals, signature
 from keras_snapshot.ground.batches import rows_in
 from keras_snapshot.models.beside import Beside
 
 
 def recompute(network: keras.Model, like: keras.Model, batches: Iterable[Any]) -> None:
-    """Measure the mean and variance that reach each `BatchNormalization` that is not frozen.
+    """Measure the mean and variance that reach each `BatchNormalization` that learns them.
 
     Each normalizes by its batch meanwhile, as in training, and every other layer runs as in
     inference. The pass is compiled as the model `like` is.
     """
-    kind = keras.layers.BatchNormalization
-    layers = [
-        one for one in internals.all_layers(network) if isinstance(one, kind) and one.trainable
-    ]
+    batches = iter(batches)
+    first = next(batches)
+    layers = _normalizers(network) and _learning_layers(network, first)
     if not layers:
         return
 
@@ -38,7 +38,7 @@ def recompute(network: keras.Model, like: keras.Model, batches: Iterable[Any]) -
 
     model, rows = Beside(like, moments, [network]), 0
     totals: dict[str, Any] = {}
-    for inputs in batches:
+    for inputs in itertools.chain([first], batches):
         rows += (count := rows_in(inputs))
         for index, calls in model.predict_on_batch(inputs).items():
             means, variances = np.moveaxis(calls.astype(np.float64), 1, 0)
@@ -50,6 +50,23 @@ def recompute(network: keras.Model, like: keras.Model, batches: Iterable[Any]) -
         layer.moving_variance.assign(
             np.maximum(square - mean**2, 0).astype(layer.moving_mean.dtype)
         )
+
+
+def _learning_layers(network: keras.Model, inputs: Any) -> list[keras.Layer]:
+    """Those that training updates. One may be frozen, or be called with `training=False`."""
+    tensors = signature.map_inputs(ops.convert_to_tensor, inputs)
+    with keras.StatelessScope() as scope:
+        network(tensors, **internals.call_arguments(network, training=True))
+    return [
+        layer
+        for layer in _normalizers(network)
+        if scope.get_current_value(layer.moving_mean) is not None
+    ]
+
+
+def _normalizers(network: keras.Model) -> list[keras.Layer]:
+    kind = keras.layers.BatchNormalization
+    return [layer for layer in internals.all_layers(network) if isinstance(layer, kind)]
 
 
 def _measuring(layer: keras.Layer, seen: list[Any]) -> Any:

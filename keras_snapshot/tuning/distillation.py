@@ -27,10 +27,11 @@ def distill(
     epochs: int = 10,
     optimizer: keras.Optimizer | str | None = None,
     temperature: float = 2.0,
-    label_weight: float = 0.1,
+    label_weight: float = 0.5,
     sample_weight: Any = None,
     batch_size: int | None = None,
     steps: int | None = None,
+    validation_data: Any = None,
     callbacks: Sequence[keras.callbacks.Callback] | None = None,
     verbose: Any = "auto",
 ) -> keras.Model:
@@ -42,7 +43,8 @@ def distill(
 
     Args:
         ensemble: The teacher, with its weights, views and temperature.
-        x, y, sample_weight, batch_size: Training data, as for `fit`. Labels may be left out.
+        x, y, sample_weight, batch_size: Training data, as for `fit`. Labels are as the
+            ensemble's loss takes them, and may be left out.
         student: The network to train and return. It needs the ensemble's inputs, outputs and
             final activations. Defaults to a copy of the newest member.
         epochs: Passes over the data.
@@ -51,7 +53,7 @@ def distill(
         label_weight: The share of the loss that is the ensemble's own loss on the labels, if there
             are labels and a loss.
         steps: The batches of an epoch. Needed for generators and endless data.
-        callbacks, verbose: As for `fit`.
+        validation_data, callbacks, verbose: As for `fit`. A callback that saves gets the student.
     """
     check_is_ensemble(ensemble, "distill")
     epochs = arguments.whole_number("epochs", epochs)
@@ -60,7 +62,7 @@ def distill(
     if arguments.non_negative("label_weight", label_weight) > 1:
         raise ValueError(f"`label_weight` must be from 0 to 1. Received: {label_weight}.")
     y, sample_weight = batches.as_array(y), batches.as_array(sample_weight)
-    x, inputs, count = _looked_at(x, y, sample_weight, batch_size, steps)
+    x, (inputs, labels, _), count = _looked_at(x, y, sample_weight, batch_size, steps)
     known = ensemble._signature_for(inputs)
     taught = ensemble.predict_on_batch(inputs)
     student = _student(ensemble, student, known, inputs, taught)
@@ -72,10 +74,10 @@ def distill(
         packed["soft"] = keras.tree.flatten(ensemble.predict(x, batch_size, verbose=0))
     if y is None and sample_weight is not None:  # Keras takes no weights without labels.
         packed["weights"], sample_weight = sample_weight, None
-    own = objectives.of_model(ensemble)
-    share = label_weight if own.get("loss") is not None else 0.0
-    lesson = Lesson(student, None if is_stored else ensemble, known.outputs, temperature, share)
-    kept = ("loss", "loss_weights", "run_eagerly", "jit_compile")
+    own = objectives.with_fresh_metrics(objectives.of_model(ensemble))
+    share = label_weight if labels is not None and own.get("loss") is not None else 0.0
+    lesson = Lesson(student, ensemble, known.outputs, temperature, share)
+    kept = own if labels is not None else ("run_eagerly", "jit_compile")
     lesson.compile(
         optimizer or _default_optimizer(epochs * count), **{k: own[k] for k in kept if k in own}
     )
@@ -87,6 +89,7 @@ def distill(
         epochs=epochs,
         steps_per_epoch=steps,
         shuffle=batches.are_arrays(x),
+        validation_data=validation_data,
         callbacks=list(callbacks or []),
         verbose=verbose,
     )
@@ -94,7 +97,7 @@ def distill(
 
 
 def _looked_at(x: Any, y: Any, weights: Any, batch_size: Any, steps: Any) -> tuple[Any, Any, int]:
-    """The data, still whole; the inputs of its first batch; and the batches of an epoch."""
+    """The data, still whole; its first batch; and the batches of an epoch."""
     source = x
     if inspect.isgenerator(x):
         if steps is None:
@@ -102,9 +105,9 @@ def _looked_at(x: Any, y: Any, weights: Any, batch_size: Any, steps: Any) -> tup
         head = list(itertools.islice(x, 1))
         source, x = (one for one in head), (one for one in itertools.chain(head, x))
     first_pass = batches.read_batches(source, y, weights, batch_size, steps)
-    inputs = next(first_pass).inputs
+    first = next(first_pass)
     count = steps or internals.data_adapter(x, y, weights, batch_size, None).num_batches
-    return x, inputs, count or 1 + sum(1 for _ in first_pass)
+    return x, first, count or 1 + sum(1 for _ in first_pass)
 
 
 def _student(

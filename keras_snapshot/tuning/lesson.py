@@ -9,7 +9,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_snapshot.ground import labels, probabilities
+from keras_snapshot.ground import internals, labels, probabilities
 from keras_snapshot.ground.output_kinds import Output
 from keras_snapshot.models import tying
 from keras_snapshot.models.combining import as_logits, widened
@@ -24,19 +24,19 @@ class Lesson(SnapshotEnsemble):
     """An ensemble of the student alone, so that it takes labels just as the teacher does.
 
     Its inputs may come as a dict under `PACKED`, beside `"weights"` for the samples and the
-    teacher's outputs as `"soft"`. If those are there, no `teacher` is needed.
+    teacher's outputs as `"soft"`, which spare running it.
     """
 
     def __init__(
         self,
         student: keras.Model,
-        teacher: SnapshotEnsemble | None,
+        teacher: SnapshotEnsemble,
         outputs: list[Output],
         temperature: float,
         label_weight: float,
     ) -> None:
         super().__init__(tying.AsTheyAre([student]), output_kinds=[one.kind for one in outputs])
-        self.teacher = [] if teacher is None else teacher._parts()
+        self.teacher = teacher._parts()
         self._notes.helpers.update(teacher=teacher, losses=[_Soft(o, temperature) for o in outputs])
         self._label_weight = label_weight
 
@@ -52,6 +52,17 @@ class Lesson(SnapshotEnsemble):
     def non_trainable_variables(self) -> list[keras.Variable]:
         trained = set(map(id, self.trainable_variables))
         return [variable for variable in self.variables if id(variable) not in trained]
+
+    def save(self, *args: Any, **kwargs: Any) -> Any:
+        """What a callback saves is the student."""
+        with internals.uncompiled(self.members[0]):
+            return self.members[0].save(*args, **kwargs)
+
+    def save_weights(self, *args: Any, **kwargs: Any) -> Any:
+        return self.members[0].save_weights(*args, **kwargs)
+
+    def load_weights(self, *args: Any, **kwargs: Any) -> Any:
+        return self.members[0].load_weights(*args, **kwargs)
 
     def call(self, inputs: Any, training: bool = False) -> Any:  # type: ignore[override]
         return super().call(_unpacked(inputs)[PACKED], training)

@@ -34,7 +34,9 @@ def transformer():
 
 
 def stacks(ensemble, rows):
-    return ensemble._runner().stack_for("auto", rows, keras.backend.backend() != "torch") is not None
+    return (
+        ensemble._runner().stack_for("auto", rows, keras.backend.backend() != "torch") is not None
+    )
 
 
 @every_case
@@ -131,3 +133,58 @@ def test_an_export_holds_each_weight_once_in_the_form_that_it_runs(tmp_path, bui
     weights = [one for one in served.variables if one.dtype.is_floating]
     assert sum(one.shape.num_elements() for one in weights) == ensemble.count_params()
     assert len(weights) == len(ensemble.weights) // (3 if how == "stacked" else 1)
+
+
+class Subspace(layers.Layer):
+    """It keeps its one setting where no config shows it."""
+
+    def __init__(self, index):
+        super().__init__()
+        self._kept = np.arange(4) != index
+
+    def call(self, inputs):
+        return inputs * keras.ops.convert_to_tensor(self._kept, "float32")
+
+
+def leaky(slope):
+    def activation(x):
+        return keras.ops.leaky_relu(x, slope)
+
+    return activation
+
+
+class Summed(layers.Layer):
+    def call(self, inputs):
+        return inputs["name"] + inputs["seed"]
+
+
+def with_named_arguments(_):
+    x = keras.Input((4,))
+    return keras.Model(x, Summed()({"name": layers.Dense(4)(x), "seed": x}))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda k: sequential((4,), Subspace(k), classifier()),
+        lambda k: classifier(hidden=leaky(k / 2)),
+        lambda k: sequential((4,), layers.Activation(leaky(k / 2)), classifier()),
+        with_named_arguments,
+    ],
+    ids=["private setting", "activation", "activation layer", "argument names"],
+)
+def test_code_of_the_users_is_not_taken_for_the_same(build):
+    members = [build(k) for k in range(3)]
+    ensemble = ks.SnapshotEnsemble(members)
+    assert_close(ensemble(X), mean_of(members, X))
+    assert_close(ensemble.predict(X, verbose=0), mean_of(members, X))
+
+
+@pytest.mark.parametrize("how", ["auto", "stacked"])
+def test_a_float32_layer_keeps_its_precision_under_a_mixed_policy(how):
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    bias = keras.initializers.Constant(1001.9)
+    options = {"kernel_initializer": "zeros", "bias_initializer": bias, "dtype": "float32"}
+    members = [sequential((4,), layers.Dense(1, **options)) for _ in range(2)]
+    found = ks.SnapshotEnsemble(members, execution=how).predict(X, verbose=0)
+    assert_close(found, np.full((24, 1), 1001.9))

@@ -106,3 +106,39 @@ def test_an_export_holds_the_backbone_once(tmp_path, how):
     served = tf.saved_model.load(str(tmp_path))
     assert_close(served.serve(X).numpy(), ensemble.predict(X, verbose=0))
     assert sum(one.shape == (50, 50) for one in served.variables) == 1
+
+
+def test_layers_that_have_yet_to_be_adapted_are_not_tied():
+    models = [sequential((4,), layers.Normalization(), layers.Dense(1)) for _ in range(2)]
+    ensemble = ks.SnapshotEnsemble(models)
+    for scale, model in enumerate(models, 1):
+        model.layers[0].adapt(scale * X)
+    assert_close(ensemble(X), sum(model.predict(X, verbose=0) for model in models) / 2)
+
+
+class Extra(layers.Layer):
+    def call(self, inputs, extra=None):
+        return inputs if extra is None else inputs + extra
+
+
+def test_an_optional_input_stays_optional():
+    def build():
+        inputs = {"a": keras.Input((4,), name="a"), "b": keras.Input((4,), name="b", optional=True)}
+        frozen = layers.Dense(2, kernel_initializer="ones", trainable=False)
+        return keras.Model(inputs, layers.Dense(1)(frozen(Extra()(inputs["a"], inputs["b"]))))
+
+    models, x = [build(), build()], {"a": X, "b": None}
+    assert_close(
+        ks.SnapshotEnsemble(models)(x), sum(model.predict(x, verbose=0) for model in models) / 2
+    )
+
+
+@keras.saving.register_keras_serializable("tests")
+class Doubled(layers.Layer):
+    def call(self, inputs):
+        return 2 * inputs
+
+
+def test_a_runs_own_stateless_layer_does_not_end_the_trunk(run):
+    train(sequential((4,), Doubled(), transfer()), run, X, Y)
+    assert calls_of(ks.SnapshotEnsemble.from_directory(run)) == 2

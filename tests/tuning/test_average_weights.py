@@ -80,3 +80,13 @@ def test_members_of_separate_runs_are_refused():
 def test_members_of_two_architectures_are_refused():
     with pytest.raises(ValueError, match="one architecture"):
         ks.average_weights(ks.SnapshotEnsemble([classifier(), classifier(hidden="tanh")]), X)
+
+
+def test_statistics_that_training_leaves_alone_are_kept():
+    inputs, base = keras.Input((4,)), sequential((4,), layers.BatchNormalization())
+    model = keras.Model(inputs, layers.Dense(3, "softmax")(base(inputs, training=False)))
+    before = model.get_weights()
+    model(X + 5, training=True)
+    if np.any(model.get_weights()[2] != before[2]):
+        pytest.skip("this release of Keras overrules `training=False`")
+    assert_close(ks.average_weights(ks.SnapshotEnsemble([model]), X + 5).get_weights(), before)

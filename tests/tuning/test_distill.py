@@ -122,3 +122,23 @@ def test_a_member_given_as_the_student_is_copied():
 def test_bad_arguments_name_their_fix(options, message):
     with pytest.raises(ValueError, match=message):
         ks.distill(ks.SnapshotEnsemble([classifier()]), **{"x": X, **options()})
+
+
+def test_callbacks_see_validation_metrics_and_save_the_student(tmp_path):
+    members = [classifier(), classifier()]
+    members[-1].compile("sgd", SPARSE, metrics=["accuracy"])
+    saver = keras.callbacks.ModelCheckpoint(tmp_path / "{val_accuracy:.4f}.keras")
+    options = {"validation_data": (X, Y), "callbacks": [saver], "epochs": 1, "verbose": 0}
+    network = ks.distill(ks.SnapshotEnsemble(members), X, Y, **options)
+    (path,) = tmp_path.iterdir()
+    assert path.stem == f"{network.evaluate(X, Y, verbose=0)[1]:.4f}"
+    assert gap(keras.saving.load_model(path), network) == 0
+
+
+def test_what_is_frozen_inside_a_layer_stays_frozen():
+    x = keras.Input((3, 4))
+    attention = layers.MultiHeadAttention(1, 2)
+    model = keras.Model(x, attention(x, x))
+    attention.query_dense.trainable = False
+    network = ks.distill(ks.SnapshotEnsemble([model]), np.ones((2, 3, 4)), epochs=1, verbose=0)
+    assert len(network.trainable_weights) == 6

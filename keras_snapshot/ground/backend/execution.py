@@ -91,9 +91,15 @@ def update_rows(state: list[Any], chosen: Any, compute: Callable[[Take], list[An
         return list(ops.cond(chosen[0], lambda: compute(lambda tensor: tensor), lambda: state))
     if _BACKEND == "tensorflow":
         tf = sys.modules["tensorflow"]
-        result = tf.cond(
-            tf.reduce_any(chosen), lambda: updated(state, tf.where(chosen)[:, 0]), lambda: state
-        )
+
+        def merged() -> list[Any]:  # By a gather, since LiteRT has no scatter.
+            rows, size = tf.where(chosen)[:, 0], tf.size(chosen)
+            new = compute(lambda tensor: tf.gather(tensor, rows))
+            among_new = tf.cumsum(tf.cast(chosen, "int32"), exclusive=True)
+            places = tf.where(chosen, size + among_new, tf.range(size))
+            return [tf.gather(tf.concat(pair, 0), places) for pair in zip(state, new, strict=True)]
+
+        result = tf.cond(tf.reduce_any(chosen), merged, lambda: state)
         return [tf.ensure_shape(new, old.shape) for new, old in zip(result, state, strict=True)]
 
     # Shapes are fixed, so the rows go through in chunks, and the last is padded with repeats.

@@ -1,0 +1,1 @@
+"""Real jobs, each from training to a served model."""

@@ -1,0 +1,33 @@
+"""KerasHub's task models, which apply their preprocessor in `predict` but not when called."""
+
+import keras
+
+from keras_snapshot.ground import copying, internals, objectives
+
+
+def self_contained(model: keras.Model) -> keras.Model:
+    """`model`, or for a task, a plain model of its layers that does what its `predict` does."""
+    if not hasattr(model, "preprocess_samples"):
+        return model
+    preprocessor = getattr(model, "preprocessor", None)
+    converter = getattr(preprocessor, "image_converter", preprocessor)
+    takes_images = hasattr(converter, "image_size") and len(model.inputs) == 1
+    if converter is not None and not takes_images:
+        raise ValueError(
+            f"An ensemble cannot hold the {type(preprocessor).__name__} of '{model.name}', which "
+            "runs outside the model. Build the model with preprocessor=None, and apply the "
+            "preprocessor to the data yourself."
+        )
+    with internals.uncompiled(model):
+        plain = copying.clone_graph(model, lambda layer: layer)
+    if converter is not None:
+        is_last = converter.data_format == "channels_last"
+        channels = model.inputs[0].shape[-1 if is_last else 1]
+        images = keras.Input(
+            (None, None, channels) if is_last else (channels, None, None), name="images"
+        )
+        plain.name = model.output_names[0]  # An output is named after its last layer.
+        plain = keras.Model(images, plain(converter(images)), name=model.name)
+    if found := objectives.of_model(model):
+        plain.compile(keras.optimizers.SGD(), **objectives.with_fresh_metrics(found))
+    return plain
