@@ -24,7 +24,7 @@ def main():
         model.backbone.trainable = stage == "whole"
         model.compile(keras.optimizers.Adam(rate))
         snapshots = ks.SnapshotCheckpoint(options.out / stage, num_snapshots=2)
-        model.fit(*train, epochs=options.epochs, callbacks=[snapshots], verbose=2)
+        model.fit(*train, epochs=options.epochs, shuffle=False, callbacks=[snapshots], verbose=2)
 
         ensemble = ks.SnapshotEnsemble.from_directory(options.out / stage)
         logits = served(ensemble, options.out / stage, images=test[0])["predictions"]

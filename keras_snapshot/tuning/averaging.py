@@ -11,7 +11,6 @@ from keras_snapshot.ground import architecture, copying, probabilities
 from keras_snapshot.ground.batches import Batch, read_batches, rows_in
 from keras_snapshot.ground.output_kinds import Output
 from keras_snapshot.models.member_outputs import check_is_ensemble
-from keras_snapshot.models.runner import Runner
 from keras_snapshot.models.side_by_side import SideBySide
 from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
 from keras_snapshot.tuning import batch_statistics, networks
@@ -60,16 +59,20 @@ def average_weights(
     network = networks.copy_of(members[-1], known, "Give its custom layers `get_config`.")
     columns = zip(*(member.weights for member in members), strict=True)
     copying.set_weights(network, (_mean(column, shares) for column in columns))
-    inputs = (batch.inputs for batch in itertools.chain(first, batches))
-    batch_statistics.recompute(network, ensemble, inputs)
+    places = batch_statistics.learning_places(network, first[0].inputs)
 
-    runner = Runner([*members, network], [None] * (len(members) + 1))
-    side_by_side = SideBySide(
-        ensemble, lambda one: runner.results(one, None, "sequential"), network
-    )
+    def results(inputs: Any) -> list[Any]:
+        # By each batch's statistics, since those of members may lag behind their weights.
+        return [
+            batch_statistics.run_by_batch(one, places, inputs)[0] for one in [*members, network]
+        ]
+
+    side_by_side = SideBySide(ensemble, results, network)
     stacks = [side_by_side.on_batch(batch.inputs) for batch in first]
     for output, each in zip(known.outputs, zip(*stacks, strict=True), strict=True):
         _check_has_not_collapsed(output, [values for values, _ in each], shares)
+    inputs = (batch.inputs for batch in itertools.chain(first, batches))
+    batch_statistics.recompute(network, places, ensemble, inputs)
     return networks.as_drop_in(network, ensemble, known)
 
 

@@ -1,9 +1,8 @@
-"""Setting a network's batch statistics to those of some data."""
+"""Running a network on each batch's own statistics, and setting its own to those of some data."""
 
 import contextlib
 import functools
-import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -13,55 +12,55 @@ from keras import ops
 from keras_snapshot.ground import internals, signature
 from keras_snapshot.ground.batches import rows_in
 from keras_snapshot.models.beside import Beside
+from keras_snapshot.models.stacking import isolated
 
 
-def recompute(network: keras.Model, like: keras.Model, batches: Iterable[Any]) -> None:
-    """Measure the mean and variance that reach each `BatchNormalization` that learns them.
-
-    Each normalizes by its batch meanwhile, as in training, and every other layer runs as in
-    inference. The pass is compiled as the model `like` is.
-    """
-    batches = iter(batches)
-    first = next(batches)
-    layers = _normalizers(network) and _learning_layers(network, first)
-    if not layers:
-        return
-
-    def moments(inputs: Any) -> dict[str, Any]:
-        seen: dict[str, list[Any]] = {}
-        with contextlib.ExitStack() as stack:
-            for index, layer in enumerate(layers):
-                call = _measuring(layer, seen.setdefault(str(index), []))
-                stack.enter_context(internals.shadowed(layer, call=call, momentum=0.0))
-            network(inputs, **internals.call_arguments(network))
-        return {index: ops.stack(own) for index, own in seen.items() if own}
-
-    model, rows = Beside(like, moments, [network]), 0
-    totals: dict[str, Any] = {}
-    for inputs in itertools.chain([first], batches):
-        rows += (count := rows_in(inputs))
-        for index, calls in model.predict_on_batch(inputs).items():
-            means, variances = np.moveaxis(calls.astype(np.float64), 1, 0)
-            powers = np.array([means, variances + means**2]).mean(axis=1)
-            totals[index] = totals.get(index, 0) + count * powers
-    for index, total in totals.items():
-        layer, (mean, square) = layers[int(index)], total / rows
-        layer.moving_mean.assign(mean.astype(layer.moving_mean.dtype))
-        layer.moving_variance.assign(
-            np.maximum(square - mean**2, 0).astype(layer.moving_mean.dtype)
-        )
-
-
-def _learning_layers(network: keras.Model, inputs: Any) -> list[keras.Layer]:
-    """Those that training updates. One may be frozen, or be called with `training=False`."""
+def learning_places(network: keras.Model, inputs: Any) -> list[int]:
+    """Which `BatchNormalization` layers training updates. One may be frozen, or told not to."""
+    if not (layers := _normalizers(network)):
+        return []
     tensors = signature.map_inputs(ops.convert_to_tensor, inputs)
     with keras.StatelessScope() as scope:
         network(tensors, **internals.call_arguments(network, training=True))
-    return [
-        layer
-        for layer in _normalizers(network)
-        if scope.get_current_value(layer.moving_mean) is not None
-    ]
+    updates = (scope.get_current_value(layer.moving_mean) for layer in layers)
+    return [place for place, update in enumerate(updates) if update is not None]
+
+
+def run_by_batch(
+    network: keras.Model, places: list[int], inputs: Any
+) -> tuple[Any, dict[str, Any]]:
+    """The outputs in inference, but with the layers at `places` normalizing as in training.
+
+    Also by place, the mean and variance that each call of that layer saw. No variable changes.
+    """
+    layers, seen = _normalizers(network), {str(place): list[Any]() for place in places}
+    with contextlib.ExitStack() as stack:
+        for place in places:
+            stack.enter_context(_measuring(layers[place], seen[str(place)]))
+        with isolated([network], {}):
+            outputs = network(inputs, **internals.call_arguments(network))
+    return outputs, {place: ops.stack(own) for place, own in seen.items()}
+
+
+def recompute(
+    network: keras.Model, places: list[int], like: keras.Model, batches: Iterable[Any]
+) -> None:
+    """Give the layers at `places` the statistics of `batches`. This is compiled as `like` is."""
+    model = Beside(like, lambda inputs: run_by_batch(network, places, inputs)[1], [network])
+    totals: dict[str, Any] = {}
+    rows = 0
+    for inputs in batches if places else ():
+        rows += (count := rows_in(inputs))
+        for place, calls in model.predict_on_batch(inputs).items():
+            means, variances = np.moveaxis(calls.astype(np.float64), 1, 0)
+            powers = np.array([means, variances + means**2]).mean(axis=1)
+            totals[place] = totals.get(place, 0) + count * powers
+    layers = _normalizers(network)
+    for place, total in totals.items():
+        layer, (mean, square) = layers[int(place)], total / rows
+        variance = np.maximum(square - mean**2, 0)
+        for weight, value in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
+            weight.assign(value.astype(weight.dtype))
 
 
 def _normalizers(network: keras.Model) -> list[keras.Layer]:
@@ -69,8 +68,9 @@ def _normalizers(network: keras.Model) -> list[keras.Layer]:
     return [layer for layer in internals.all_layers(network) if isinstance(layer, kind)]
 
 
-def _measuring(layer: keras.Layer, seen: list[Any]) -> Any:
-    """A `call` that notes its batch's statistics, which at a momentum of 0 the layer takes on."""
+@contextlib.contextmanager
+def _measuring(layer: keras.Layer, seen: list[Any]) -> Iterator[None]:
+    """Have `layer` note its batch's statistics, which at a momentum of 0 it takes on."""
     call = layer.call
 
     @functools.wraps(call)
@@ -79,4 +79,5 @@ def _measuring(layer: keras.Layer, seen: list[Any]) -> Any:
         seen.append(ops.stack([layer.moving_mean.value, layer.moving_variance.value]))
         return outputs
 
-    return measuring
+    with internals.shadowed(layer, call=measuring, momentum=0.0):
+        yield

@@ -29,9 +29,6 @@ def nested():
 
 def test_the_weights_are_the_mean_and_nested_statistics_are_the_datas():
     members, x = neighbours(nested), X[np.argsort(X[:, 0])]
-    for member in members:  # As training would leave them.
-        hidden = keras.ops.convert_to_numpy(member.layers[0](x))
-        member.layers[1].get_layer("inner").moving_variance.assign(hidden.var(axis=0))
     ensemble = ks.SnapshotEnsemble(members, member_weights=[1, 0, 3])
     before = ensemble.get_weights()
     network = ks.average_weights(ensemble, x)

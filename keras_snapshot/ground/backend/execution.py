@@ -93,7 +93,7 @@ def update_rows(state: list[Any], chosen: Any, compute: Callable[[Take], list[An
         tf = sys.modules["tensorflow"]
 
         def merged() -> list[Any]:  # By a gather, since LiteRT has no scatter.
-            rows, size = tf.where(chosen)[:, 0], tf.size(chosen)
+            rows, size = tf.reshape(tf.where(chosen), [-1]), tf.size(chosen)
             new = compute(lambda tensor: tf.gather(tensor, rows))
             among_new = tf.cumsum(tf.cast(chosen, "int32"), exclusive=True)
             places = tf.where(chosen, size + among_new, tf.range(size))
