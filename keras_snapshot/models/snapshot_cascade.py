@@ -8,7 +8,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_snapshot.ground import arguments, backend, graphs, probabilities, signature
+from keras_snapshot.ground import arguments, backend, graphs, internals, probabilities, signature
 from keras_snapshot.ground.backend import execution
 from keras_snapshot.ground.output_kinds import Output
 from keras_snapshot.models import combining
@@ -32,6 +32,8 @@ class SnapshotCascade(MemberModel):
             which a row stops. Above 1, none does.
         mean_members: The mean number of members run on the data that it was fitted to.
     """
+
+    _may_branch = True
 
     def __init__(
         self,
@@ -77,9 +79,13 @@ class SnapshotCascade(MemberModel):
         """A cascade does not train."""
         raise ValueError("A cascade cannot be trained. Train its ensemble, and build it again.")
 
-    def export(self, *args: Any, **kwargs: Any) -> None:
+    def export(
+        self, filepath: Any, format: str = "tf_saved_model", *args: Any, **kwargs: Any
+    ) -> None:
         """As for an ensemble."""
-        super().export(*args, **backend.without_gradients(kwargs))
+        # Within a branch, the converter to ONNX loses the shapes of a convolution's weights.
+        with internals.shadowed(self, _may_branch=format != "onnx"):
+            super().export(filepath, format, *args, **backend.without_gradients(kwargs))
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -108,7 +114,7 @@ class SnapshotCascade(MemberModel):
         state = [*means, unclear, ops.ones_like(unclear, "int32")]
         for stage in range(1, len(self.order)):
             compute = functools.partial(self._stage, stage, values, state, outputs)
-            state = execution.update_rows(state, state[-2], compute)
+            state = execution.update_rows(state, state[-2], compute, self._may_branch)
         answers = [
             combining.tempered(ops.cast(mean, first.dtype), output, self._temperature_of(output))
             for mean, first, output in zip(state, firsts, outputs, strict=False)

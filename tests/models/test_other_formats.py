@@ -12,7 +12,7 @@ pytestmark = pytest.mark.backends("tensorflow")
 MODELS = {
     "ensemble": lambda members: ks.SnapshotEnsemble(members, member_weights=[1, 2, 3]),
     "views": lambda members: ks.SnapshotEnsemble(members, views=ks.ImageView.spread(3)),
-    "cascade": lambda members: ks.SnapshotCascade(members, order=[2, 1, 0], thresholds=[0.5, 0.2]),
+    "cascade": lambda members: ks.SnapshotCascade(members, order=[2, 1, 0], thresholds=[0.5, 0.0]),
 }
 
 

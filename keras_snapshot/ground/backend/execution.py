@@ -69,10 +69,13 @@ def compiles_some_rows() -> bool:
     return _BACKEND == "jax"
 
 
-def update_rows(state: list[Any], chosen: Any, compute: Callable[[Take], list[Any]]) -> list[Any]:
+def update_rows(
+    state: list[Any], chosen: Any, compute: Callable[[Take], list[Any]], may_branch: bool = True
+) -> list[Any]:
     """Replace the `chosen` rows of each tensor in `state`, and spend time on few others.
 
     `compute` gives the new rows. It gets a function that takes the same rows from any tensor.
+    Unless it `may_branch`, a TensorFlow graph runs that even on no rows.
     """
 
     def updated(into: list[Any], rows: Any) -> list[Any]:
@@ -87,7 +90,7 @@ def update_rows(state: list[Any], chosen: Any, compute: Callable[[Take], list[An
         if _BACKEND == "jax":  # It compiles each operation for each new shape.
             rows = np.resize(rows, _round_up(len(rows), _chunk(len(chosen))))
         return updated(state, ops.convert_to_tensor(rows))
-    if isinstance(chosen.shape[0], int) and chosen.shape[0] == 1:
+    if may_branch and isinstance(chosen.shape[0], int) and chosen.shape[0] == 1:
         return list(ops.cond(chosen[0], lambda: compute(lambda tensor: tensor), lambda: state))
     if _BACKEND == "tensorflow":
         tf = sys.modules["tensorflow"]
@@ -99,7 +102,7 @@ def update_rows(state: list[Any], chosen: Any, compute: Callable[[Take], list[An
             places = tf.where(chosen, size + among_new, tf.range(size))
             return [tf.gather(tf.concat(pair, 0), places) for pair in zip(state, new, strict=True)]
 
-        result = tf.cond(tf.reduce_any(chosen), merged, lambda: state)
+        result = tf.cond(tf.reduce_any(chosen), merged, lambda: state) if may_branch else merged()
         return [tf.ensure_shape(new, old.shape) for new, old in zip(result, state, strict=True)]
 
     # Shapes are fixed, so the rows go through in chunks, and the last is padded with repeats.

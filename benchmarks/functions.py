@@ -1,0 +1,96 @@
+"""Seconds for every public function, on a small input and on one ten times the usual size.
+
+The usual size is CIFAR-100's: 10,000 samples of 100 classes to judge on, 50,000 to train on, and
+five members. These are MLPs of 43,000 weights, so that the package's own work shows.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import keras_snapshot as ks
+
+IMPORT = (
+    "import time, keras; start = time.perf_counter(); import keras_snapshot;"
+    "print(time.perf_counter() - start)"
+)
+
+
+def compiled(optimizer="adam"):
+    hidden = keras.layers.Dense(256, "relu")
+    model = keras.Sequential([keras.Input((64,)), hidden, keras.layers.Dense(100, "softmax")])
+    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model
+
+
+def data(count):
+    generator = np.random.default_rng(0)
+    y = generator.integers(0, 100, count)
+    return (generator.normal(size=(100, 64))[y] / 2 + generator.normal(size=(count, 64))).astype(
+        "float32"
+    ), y
+
+
+def tasks(count, folder):
+    """Yield each task's name and function. Later ones use what earlier ones have made."""
+    (x, y), training = data(count), data(5 * count)
+    quiet = {"batch_size": 256, "verbose": 0}
+
+    def fit(optimizer, *callbacks):
+        compiled(optimizer).fit(*training, callbacks=list(callbacks), **quiet)
+
+    yield "plain `fit`", lambda: fit("adam")
+    snapshots = ks.SnapshotCheckpoint(folder / "run", verbose=0)
+    yield "with `SnapshotCheckpoint`", lambda: fit("adam", snapshots)
+    yield "with `LossVariation`", lambda: fit("adam", ks.LossVariation())
+    yield "with `RolloffSGD`", lambda: fit(ks.RolloffSGD(0.01), ks.LossVariation())
+    for kind in (ks.CosineCycles, ks.TriangularCycles):
+        schedule = kind(1e-3, 5 * count // 256, 5)
+        yield f"with `{kind.__name__}`", lambda own=schedule: fit(keras.optimizers.Adam(own))
+    yield "`from_directory`", lambda: ks.SnapshotEnsemble.from_directory(folder / "run")
+    files = sorted(folder.glob("run/*.keras"))
+    yield "`from_files`", lambda: ks.SnapshotEnsemble.from_files(files)
+    ensemble = ks.SnapshotEnsemble.from_directory(folder / "run")
+    yield "`predict`", lambda: ensemble.predict(x, **quiet)
+    yield "`evaluate`", lambda: ensemble.evaluate(x, y, **quiet)
+    yield "`predict_members`", lambda: ensemble.predict_members(x, **quiet)
+    yield "`with_uncertainty().predict`", lambda: ensemble.with_uncertainty().predict(x, **quiet)
+    yield "`ImageView`", lambda: ks.ImageView(True, (1, 1))(x.reshape(-1, 8, 8, 1))
+    yield "`save`", lambda: ensemble.save(folder / "ensemble.keras")
+    if keras.backend.backend() == "tensorflow":
+        yield "`export`", lambda: ensemble.export(folder / "served", verbose=False)
+    for function in (ks.report, ks.select_members, ks.calibrate, ks.build_cascade):
+        yield f"`{function.__name__}`", lambda own=function: own(ensemble, x, y, **quiet)
+    cascade = ks.build_cascade(ensemble, *data(2000), **quiet)
+    yield "a cascade's `predict`", lambda: cascade.predict(x, **quiet)
+    yield "`count_members`", lambda: cascade.count_members(x, **quiet)
+    yield "`distill`, one epoch", lambda: ks.distill(ensemble, *training, epochs=1, **quiet)
+    newest = ks.SnapshotEnsemble(ensemble.members[-2:])
+    yield "`average_weights`", lambda: ks.average_weights(newest, training[0], **quiet)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[1000, 100_000])
+    sizes, rows = parser.parse_args().sizes, {}
+    warnings.simplefilter("ignore")
+    compiled().fit(*data(10), verbose=0)  # So that the first task does not pay for a cold start.
+    for size in sizes:
+        with tempfile.TemporaryDirectory() as directory:
+            for name, task in tasks(size, Path(directory)):
+                start = time.perf_counter()
+                task()
+                rows.setdefault(name, []).append(f"{time.perf_counter() - start:.2f}")
+    print("| | " + " | ".join(f"{size:,} samples" for size in sizes) + " |")
+    print("|---" * (len(sizes) + 1) + "|")
+    for name, cells in rows.items():
+        print(f"| {name} | {' | '.join(cells)} |")
+    imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(3)]
+    print(f"Importing the package after Keras: {1000 * np.median(imports):.0f} ms")

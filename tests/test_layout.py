@@ -1,0 +1,46 @@
+"""Imports point one way, and importing the package is light."""
+
+import ast
+import graphlib
+
+import keras_snapshot as ks
+from tests.helpers import ROOT, python
+
+LEVELS = {"ground": 0, "store": 1, "training": 2, "models": 2, "tuning": 3, "analysis": 4}
+
+
+def imports():
+    """For each module, the package's modules that it imports."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in ROOT.glob("keras_snapshot/*/**/*.py")
+    }
+    found = {}
+    for module, path in paths.items():
+        nodes = [n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)]
+        named = [(f"{node.module}.{one.name}", node.module) for node in nodes for one in node.names]
+        found[module] = {inner if inner in paths else outer for inner, outer in named} & set(paths)
+    return found
+
+
+def test_imports_point_down_and_form_no_cycle():
+    graph = imports()
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+    for module, others in graph.items():
+        part = module.split(".")[1]
+        for other in {name.split(".")[1] for name in others} - {part}:
+            assert LEVELS[other] < LEVELS[part], f"{module} imports {other}"
+
+
+def test_importing_the_package_loads_no_heavy_library():
+    program = (
+        "import sys, keras; before = set(sys.modules); import keras_snapshot;"
+        "print(*{name.split('.')[0] for name in set(sys.modules) - before})"
+    )
+    heavy = {"scipy", "matplotlib", "filelock", "pandas", "tensorflow", "jax", "torch"}
+    assert not heavy & set(python("-c", program).split())
+
+
+def test_the_reference_has_every_public_name():
+    text = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in ks.__all__ if f"::: keras_snapshot.{name}\n" not in text] == []
