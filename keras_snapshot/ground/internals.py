@@ -73,6 +73,11 @@ def collected_losses(model: keras.Model) -> list[Any]:
     return list(model._losses_override)
 
 
+def total_penalty(model: keras.Model) -> Any:
+    """What `compute_loss` adds for regularizers, which on several replicas is a share of them."""
+    return sum(keras.ops.sum(model._aggregate_additional_loss(one)) for one in model.losses)
+
+
 def hidden_logits(probabilities: Any) -> Any:
     """The logits that Keras keeps behind the result of a softmax or a sigmoid, or `None`."""
     return getattr(probabilities, "_keras_logits", None)

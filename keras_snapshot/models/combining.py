@@ -13,6 +13,8 @@ from keras import ops
 from keras_snapshot.ground import backend, graphs, internals, probabilities
 from keras_snapshot.ground.output_kinds import Output
 
+_LOG_OF_NOTHING = -1e4  # For a class ruled out by a logit of minus infinity: 0 * inf is NaN.
+
 
 def combined(values: list[Any], shares: Sequence[float], output: Output, temperature: float) -> Any:
     """One output of the ensemble, from that of every member. It has the newest one's mask."""
@@ -33,6 +35,16 @@ def as_logits(value: Any, output: Output) -> Any:
     if probabilities.is_sigmoid(output):
         return logs - ops.log(ops.maximum(1 - value, near_one))
     return logs
+
+
+def log_probabilities(value: Any, output: Output, temperature: float = 1.0) -> Any:
+    """Of an output that has classes: with those last, and two of them for a sigmoid."""
+    logits = as_logits(value, output) / temperature
+    if probabilities.is_sigmoid(output):
+        logs = ops.log_sigmoid(ops.stack([-logits, logits], axis=-1))
+    else:
+        logs = ops.log_softmax(ops.moveaxis(logits, output.axis, -1), axis=-1)
+    return ops.maximum(logs, _LOG_OF_NOTHING)
 
 
 def mean_of(

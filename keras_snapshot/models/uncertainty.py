@@ -12,9 +12,7 @@ from keras_snapshot.ground.backend.distribution import readable_everywhere
 from keras_snapshot.ground.output_kinds import Output
 from keras_snapshot.ground.signature import Signature
 from keras_snapshot.models import export
-from keras_snapshot.models.combining import as_logits, by_member, widened
-
-_LOG_OF_NOTHING = -1e4  # For a class ruled out by a logit of minus infinity: 0 * inf is NaN.
+from keras_snapshot.models.combining import by_member, log_probabilities, widened
 
 
 @keras.saving.register_keras_serializable("keras_snapshot")
@@ -93,8 +91,8 @@ def _measures(
     if not probabilities.has_classes(output):
         stacked = widened(ops.stack(values))
         return {"spread": ops.sqrt(mean(ops.square(stacked - mean(stacked))))}
-    members = ops.stack([_log_probabilities(value, output) for value in values])
-    ensemble = _log_probabilities(combined, output)
+    members = ops.stack([log_probabilities(value, output) for value in values])
+    ensemble = log_probabilities(combined, output)
     pooled = ops.logsumexp(members + ops.log(by_member(shares, members, members.dtype)), axis=0)
     # The mean divergence from the pool. As a difference of entropies it would lose its digits.
     information = mean(ops.sum(ops.exp(members) * (members - pooled), axis=-1))
@@ -104,13 +102,3 @@ def _measures(
         "mutual_information": ops.relu(information),
         "disagreement": mean(ops.cast(dissent, members.dtype)),
     }
-
-
-def _log_probabilities(value: Any, output: Output) -> Any:
-    """With the classes last, and two of them for a sigmoid."""
-    logits = as_logits(value, output)
-    if probabilities.is_sigmoid(output):
-        logs = ops.log_sigmoid(ops.stack([-logits, logits], axis=-1))
-    else:
-        logs = ops.log_softmax(ops.moveaxis(logits, output.axis, -1), axis=-1)
-    return ops.maximum(logs, _LOG_OF_NOTHING)

@@ -12,12 +12,10 @@ from keras import ops
 from keras_snapshot.ground import internals, labels, probabilities
 from keras_snapshot.ground.output_kinds import Output
 from keras_snapshot.models import tying
-from keras_snapshot.models.combining import as_logits, widened
+from keras_snapshot.models.combining import log_probabilities, widened
 from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
 
 PACKED = "inputs of the student"
-
-_LEAST_LOGIT = -1e4  # A class may be ruled out by minus infinity, and 0 * inf is NaN.
 
 
 class Lesson(SnapshotEnsemble):
@@ -79,7 +77,7 @@ class Lesson(SnapshotEnsemble):
         training: bool = True,
     ) -> Any:
         teacher, losses = self._notes.helpers["teacher"], self._notes.helpers["losses"]
-        penalty = sum(ops.sum(self._aggregate_additional_loss(one)) for one in self.losses)
+        penalty = internals.total_penalty(self)
         parts, hard = _unpacked(x), None
         if y is not None and self._label_weight:
             hard = super().compute_loss(parts[PACKED], y, y_pred, sample_weight, training)
@@ -113,14 +111,10 @@ class _Soft(keras.Loss):
         if not probabilities.has_classes(self.output):
             errors = ops.square(widened(y_pred) - widened(y_true))
             return ops.mean(errors, axis=-1) if len(errors.shape) > 1 else errors
-        target, own = map(self._log_probabilities, (y_true, y_pred))
+        target, own = (
+            log_probabilities(one, self.output, self._temperature) for one in (y_true, y_pred)
+        )
         divergence = ops.sum(ops.exp(target) * (target - own), axis=-1)
         if probabilities.is_sigmoid(self.output) and len(divergence.shape) > 1:
             divergence = ops.mean(divergence, axis=-1)
         return divergence * self._temperature**2
-
-    def _log_probabilities(self, value: Any) -> Any:
-        logits = ops.maximum(as_logits(value, self.output), _LEAST_LOGIT) / self._temperature
-        if probabilities.is_sigmoid(self.output):
-            return ops.log_sigmoid(ops.stack([-logits, logits], axis=-1))
-        return ops.log_softmax(ops.moveaxis(logits, self.output.axis, -1), axis=-1)
