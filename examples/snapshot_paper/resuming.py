@@ -1,0 +1,61 @@
+"""What makes a resumed run repeat an unbroken one."""
+
+import json
+import shutil
+import time
+
+import keras
+import numpy as np
+
+
+class Backup(keras.callbacks.BackupAndRestore):
+    """`BackupAndRestore` that can be killed at any moment, and keeps the time of each epoch.
+
+    Keras writes the weights and the epoch's number one after the other, in place. Here it writes to
+    a scratch folder, which is renamed when it is complete. The last epoch always has a backup.
+
+    Attributes:
+        seconds: The duration of each epoch so far. Its length is the epoch to go on from.
+    """
+
+    def __init__(self, directory, interval):
+        self.directory, self.scratch, self.interval = directory, directory / "scratch", interval
+        super().__init__(str(self.scratch))
+        self.newest = max(directory.glob("epoch-*"), default=None)
+        self.seconds = json.loads((self.newest / "seconds.json").read_text()) if self.newest else []
+
+    def on_train_begin(self, logs=None):
+        if self.scratch.exists():
+            shutil.rmtree(self.scratch)
+        if self.newest:
+            shutil.copytree(self.newest, self.scratch)
+        super().on_train_begin(logs)
+        self.counted_to = self.saved_at = time.perf_counter()
+
+    def on_epoch_end(self, epoch, logs=None):
+        now = time.perf_counter()
+        self.seconds.append(now - self.counted_to)
+        self.counted_to = now
+        # On a GPU an epoch may take under a second, not much more than a backup.
+        if now - self.saved_at < self.interval and epoch + 1 < self.params["epochs"]:
+            return
+        super().on_epoch_end(epoch, logs)
+        (self.scratch / "seconds.json").write_text(json.dumps(self.seconds))
+        self.newest = self.scratch.rename(self.directory / f"epoch-{epoch + 1:07}")
+        for older in set(self.directory.glob("epoch-*")) - {self.newest}:
+            shutil.rmtree(older)
+        self.saved_at = time.perf_counter()
+
+
+class SeedEachEpoch(keras.callbacks.Callback):
+    """Makes crops and dropout depend on the seed and the epoch alone: Keras saves no such state."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.seed = seed
+
+    def on_epoch_begin(self, epoch, logs=None):
+        generator = np.random.default_rng([self.seed, epoch, 1])
+        for variable in self.model.variables:
+            if variable.name == "seed_generator_state":
+                variable.assign(np.array([generator.integers(2**30), 0], variable.dtype))
