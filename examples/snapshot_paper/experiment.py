@@ -7,6 +7,7 @@ import keras
 import keras_snapshot as ks
 from examples.snapshot_paper import data, judging, machine, methods, networks, paper, resuming
 from examples.snapshot_paper.directory import Directory
+from examples.snapshot_paper.rescaling import RescalingCheckpoint
 
 
 def run(options, settings):
@@ -78,9 +79,8 @@ def _train(settings, train, num_classes, out, backup, verbose):
     if done := len(backup.seconds):
         print(f"Resuming after epoch {done} of {epochs}")
     # A run that stopped before its first backup starts again, and takes the same snapshots.
-    snapshots = ks.SnapshotCheckpoint(
-        out.snapshots, overwrite=not done, verbose=verbose, **arguments
-    )
+    kind = RescalingCheckpoint if settings.get("rescale") else ks.SnapshotCheckpoint
+    snapshots = kind(out.snapshots, overwrite=not done, verbose=verbose, **arguments)
     model.fit(
         train.for_training(batch_size, seed, range(done, epochs)),
         epochs=epochs,

@@ -34,8 +34,9 @@ def draw(results):
             "correlations. Name the files of a nocycle run and a snapshot run, for example."
         )
     figure = Figure((3.3 * len(runs) + 1, 5.4), layout="constrained")
-    axes = figure.subplots(2, len(runs), squeeze=False, sharey=False, height_ratios=(1, 1.7))
-    lowest = min(np.nanmin(run["correlation"]) for run in runs)  # One scale, to compare colours.
+    axes = figure.subplots(2, len(runs), squeeze=False, height_ratios=(1, 1.7))
+    # One scale, so that colours compare.
+    lowest = min(np.nanmin(np.array(run["correlation"], float), initial=0.99) for run in runs)
     for run, (above, below) in zip(runs, axes.T, strict=True):
         settings = run["settings"]
         title = (

@@ -12,6 +12,7 @@ PLAIN_CYCLES = {
     "restart_peak": 1,
     "restart_warmup": 0,
     "triangular": False,
+    "rescale": False,
 }
 # In layers with weights, of which a normalization is one.
 LAST_BLOCK_AND_HEAD = {

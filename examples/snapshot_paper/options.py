@@ -57,6 +57,7 @@ def make_parser():
     add("--restart-peak", type=rate, help="later peaks, as a multiple of the first")
     add("--restart-warmup", type=number(float, 0, 1), help="share of a later cycle spent rising")
     add("--triangular", action="store_true", default=None, help="lines in place of cosines")
+    add("--rescale", action="store_true", default=None, help="redrawn weights keep their norms")
     return parser
 
 

@@ -21,7 +21,9 @@ WORDS = {
 SWITCHES = {
     ("augment", True): "crops and flips",
     ("augment", False): "no augmentation",
+    ("reinitialize", 0): "nothing redrawn",
     ("triangular", True): "triangular",
+    ("rescale", True): "rescaled",
     ("distribute", True): "several devices",
 }
 
@@ -58,7 +60,8 @@ def by_seed(results):
 
     def key(result):
         rest = {**result["settings"], "seed": None, "images": result["train_images"]}
-        return methods.METHODS.index(rest["method"]), json.dumps(rest, sort_keys=True)
+        numbers = tuple(value or 0 for value in rest.values() if not isinstance(value, str))
+        return methods.METHODS.index(rest["method"]), numbers, json.dumps(rest)
 
     return [runs for _, runs in sorted(grouped(results, key).items())]
 
@@ -67,14 +70,13 @@ def departures(result):
     """Phrases for whatever in this run is not the paper's recipe, or is not known to be."""
     settings = result["settings"]
     usual = {**paper.recipe(settings["network"], settings["data"]), **methods.PLAIN_CYCLES}
+    usual.update(distribute=False, reinitialize=None)  # `best` always says what it redraws.
     if settings["method"] in methods.SINGLE_MODELS:
         usual["num_snapshots"] = 1
-    if settings["method"] == "snapshot" and settings["learning_rate"] in paper.SNAPSHOT_RATES:
-        usual["learning_rate"] = settings["learning_rate"]
     phrases = [
         SWITCHES.get((key, value)) or WORDS[key].format(value)
         for key, value in settings.items()
-        if value != {"distribute": False, **usual}.get(key, value)
+        if value != usual.get(key, value)
     ]
     train, test = paper.SIZES.get(settings["data"], (None, None))
     if (

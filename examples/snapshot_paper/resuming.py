@@ -7,6 +7,8 @@ import time
 import keras
 import numpy as np
 
+from examples.snapshot_paper import machine
+
 
 class Backup(keras.callbacks.BackupAndRestore):
     """`BackupAndRestore` that can be killed at any moment, and keeps the time of each epoch.
@@ -17,6 +19,9 @@ class Backup(keras.callbacks.BackupAndRestore):
     Attributes:
         seconds: The duration of each epoch so far. Its length is the epoch to go on from.
     """
+
+    # It saves only between epochs. Without this, Keras waits for the device after every batch.
+    async_safe = True
 
     def __init__(self, directory, interval):
         self.directory, self.scratch, self.interval = directory, directory / "scratch", interval
@@ -59,3 +64,9 @@ class SeedEachEpoch(keras.callbacks.Callback):
         for variable in self.model.variables:
             if variable.name == "seed_generator_state":
                 variable.assign(np.array([generator.integers(2**30), 0], variable.dtype))
+        self.torch_seed = int(generator.integers(2**30))
+
+    def on_train_batch_begin(self, batch, logs=None):
+        # PyTorch's dropout uses the global generator, from which a loader draws when it starts.
+        if batch == 0 and machine.BACKEND == "torch":
+            machine.library.manual_seed(self.torch_seed)

@@ -1,6 +1,7 @@
 """Turn result files into Markdown: the paper's table beside ours, then the details of each run."""
 
 import argparse
+import itertools
 import statistics
 from pathlib import Path
 
@@ -53,7 +54,8 @@ def paper_table(results):
 def _cell(key, variants):
     theirs, ours = paper.error(*key), []
     for runs in variants:
-        errors, notes = [run["error"] for run in runs], departures(runs[0])
+        errors = [run["error"] for run in runs]
+        notes = [one for one in departures(runs[0]) if one != key[1].replace("snapshot", "rate")]
         if key[1] == "single" and theirs and statistics.mean(errors) < theirs:
             notes.append("stronger than the paper's, which leaves less to gain")
         ours.append(summary(errors, 2) + f" ({', '.join(notes)})" * bool(notes))
@@ -76,22 +78,22 @@ def details(results):
         shared = [one for one in departures(same[0]) if all(one in departures(r) for r in same)]
         machines = ", ".join(dict.fromkeys(result["hardware"] for result in same))
         header = ["Method", "Runs", "Error, %", "Log loss", "Last member's error", "With views"]
+        rows = [_detail_row(runs, shared) for runs in by_seed(same)]
+        filled = [any(column) for column in zip(*rows, strict=True)]
+        header, *rows = (list(itertools.compress(row, filled)) for row in (header, *rows))
         parts += [
             f"### {title}",
             f"Departures from the paper: {', '.join(shared) or 'none'}. Run on: {machines}.",
-            markdown(header, [_detail_row(runs, shared) for runs in by_seed(same)]),
+            markdown(header, rows),
         ]
     return "\n\n".join(parts)
 
 
 def _detail_row(runs, shared):
     own = [phrase for phrase in departures(runs[0]) if phrase not in shared]
-    method, rate = (runs[0]["settings"][key] for key in ("method", "learning_rate"))
-    if method == "snapshot" and rate in paper.SNAPSHOT_RATES[1:] and f"rate {rate}" not in shared:
-        own.insert(0, f"rate {rate}")
     several, viewed = len(runs[0]["members"]) > 1, all("with_views" in run for run in runs)
     return [
-        ", ".join([f"`{method}`", *own]),
+        ", ".join([f"`{runs[0]['settings']['method']}`", *own]),
         len(runs),
         summary([run["error"] for run in runs], 2),
         summary([run["log_loss"] for run in runs], 3),

@@ -1,6 +1,7 @@
 """The command that trains one method, from its options to its result."""
 
 import json
+import threading
 
 import keras
 import numpy as np
@@ -59,8 +60,17 @@ def test_the_figures_are_those_of_the_snapshots(tmp_path, run):
     assert result["error"] == 15
     np.testing.assert_allclose(result["correlation"], np.corrcoef(each.reshape(2, -1)), atol=2e-4)
     assert (result["train_images"], result["judged_images"]) == (82, 20)
-    assert result["seconds"] >= result["first_epoch_seconds"] > 0
+    epochs = json.loads((run / "state.json").read_text())["epoch_seconds"]
+    assert result["seconds"] == pytest.approx(sum(epochs), abs=0.06)
     assert result["versions"]["keras"] == keras.__version__
+
+
+def test_rescaled_weights_are_new_and_have_their_old_norms(data, run):
+    # After the restart the rate is too small to move a weight.
+    train(data, run, "--method best --rescale --restart-peak 1e-9 --no-augment")
+    before, after = (model.get_layer("label").kernel.numpy() for model in opened(run / "run"))
+    assert abs(np.corrcoef(before.ravel(), after.ravel())[0, 1]) < 0.3
+    assert np.linalg.norm(after) == pytest.approx(np.linalg.norm(before), rel=1e-5)
 
 
 def test_the_step_schedule_falls_at_half_and_three_quarters():
@@ -125,6 +135,17 @@ def test_a_refused_command_leaves_its_directory_free(data, run, text, message):
     with pytest.raises((SystemExit, ValueError), match=message):
         train(data, run, f"--method {text}")
     assert Directory(run, {"another": "run"}).state["settings"] == {"another": "run"}
+
+
+@pytest.mark.backends("jax")
+def test_no_callback_makes_a_step_wait_for_the_device(data, run, monkeypatch):
+    threads = set()
+    monkeypatch.setattr(
+        resuming.Backup, "on_train_batch_end", lambda *_, **__: threads.add(threading.get_ident())
+    )
+    train(data, run, "--method cosine --network mlp --epochs 1")
+    assert threads
+    assert threading.get_ident() not in threads
 
 
 def test_a_diverged_run_has_no_result(data, run):

@@ -83,8 +83,20 @@ def test_a_channel_that_never_varies_does_no_harm():
     assert np.isfinite(model.predict_on_batch(images)).all()
 
 
-def test_every_network_has_a_recipe():
-    assert all(methods.best_recipe(name)["reinitialize"] for name in networks.NETWORKS)
+@pytest.mark.parametrize(
+    ("name", "convolutions"),
+    [("convnet", 0), ("resnet20", 2), ("small_resnet", 2), ("densenet40", 2), ("resnet50", 3)],
+)
+def test_the_recipe_redraws_the_last_block_and_the_head(name, convolutions):
+    with keras.StatelessScope(initialize_variables=False):
+        weights = build(name).trainable_weights
+    owners = list(dict.fromkeys(weight.path.rpartition("/")[0] for weight in weights))
+    last = owners[-methods.best_recipe(name)["reinitialize"] :]
+    assert (
+        sum(len(w.shape) == 4 for w in weights if w.path.rpartition("/")[0] in last) == convolutions
+    )
+    assert last[-1] == "label"
+    assert methods.LAST_BLOCK_AND_HEAD.keys() == networks.NETWORKS.keys()
 
 
 @pytest.mark.parametrize(("padding", "margin"), [(1, 0), (0, 1)])
