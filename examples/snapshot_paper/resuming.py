@@ -11,10 +11,10 @@ from examples.snapshot_paper import machine
 
 
 class Backup(keras.callbacks.BackupAndRestore):
-    """`BackupAndRestore` that can be killed at any moment, and keeps the time of each epoch.
+    """`BackupAndRestore` that saves after an epoch now and then, with the time of each epoch.
 
-    Keras writes the weights and the epoch's number one after the other, in place. Here it writes to
-    a scratch folder, which is renamed when it is complete. The last epoch always has a backup.
+    The data and the seeds can start again only at an epoch's start. So Keras writes to a scratch
+    folder, and only one that ends an epoch is kept. The last epoch always has a backup.
 
     Attributes:
         seconds: The duration of each epoch so far. Its length is the epoch to go on from.
