@@ -1,0 +1,78 @@
+import keras
+import numpy as np
+import pytest
+
+import keras_snapshot as ks
+from tests.helpers import (
+    CrashError,
+    checkpoint,
+    cosines,
+    crash_after,
+    distance,
+    odometer,
+    opened,
+    saved,
+)
+from tests.training.rolloff.common import with_cv
+
+RATES = cosines(0.1, [8, 8])
+MOMENTA = 1 - 0.1 ** np.minimum(cosines(2, [8, 8]), 1)  # Noise alone would leave none.
+
+
+def fit(model, *callbacks):
+    """Sixteen noisy batches in four epochs, each with a gradient of 1."""
+    y = with_cv(9.0, 16)[:, None]
+    options = {"epochs": 4, "shuffle": False, "verbose": 0, "callbacks": list(callbacks)}
+    return model.fit(np.ones_like(y), y, 4, **options).history
+
+
+def distances(redraw=False):
+    weight, velocity, ends = 0, 0, []
+    for step, (rate, beta) in enumerate(zip(RATES, MOMENTA, strict=True), 1):
+        velocity = beta * velocity + 1
+        weight += rate * velocity
+        if step % 8 == 0:
+            ends.append(weight)
+            weight, velocity = (0, 0) if redraw else (weight, velocity)
+    return pytest.approx(ends, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("own_schedule", "order", "redraw"), [(False, 1, True), (False, -1, False), (True, 1, False)]
+)
+def test_momentum_comes_back_in_each_cycle(run, own_schedule, order, redraw):
+    model = odometer(ks.RolloffSGD(ks.CosineCycles(0.1, 16, 2) if own_schedule else 0.1))
+    variation = ks.LossVariation(keep_history=True)
+    snapshots = checkpoint(run, 2, reinitialize="all" if redraw else None)
+    history = fit(model, *[variation, snapshots][::order])
+    np.testing.assert_allclose(variation.history["momentum"], MOMENTA, atol=1e-5)
+    np.testing.assert_allclose(history["momentum"], MOMENTA[3::4], atol=1e-5)
+    assert list(map(distance, opened(run))) == distances(redraw)
+    assert saved(run, "metrics")[-1]["loss_cv"] == pytest.approx(history["loss_cv"][-1])
+    assert not {"train_step", "make_train_function"} & set(vars(model))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_backup_resumes_in_mid_descent(run, tmp_path, order):
+    def callbacks():
+        backup = keras.callbacks.BackupAndRestore(str(tmp_path / "backup"))
+        return [backup, ks.LossVariation(), checkpoint(run, 2)][::order]
+
+    with pytest.raises(CrashError):
+        fit(odometer(ks.RolloffSGD(0.1)), *callbacks(), crash_after(14))
+    history = fit(odometer(ks.RolloffSGD(0.1)), *callbacks())
+    assert history["momentum"] == [pytest.approx(MOMENTA[-1], abs=1e-5)]
+    assert list(map(distance, opened(run))) == distances()
+
+
+def test_fits_after_an_interruption_start_clean(run):
+    model, variation = odometer(ks.RolloffSGD(0.1)), ks.LossVariation(keep_history=True)
+    with pytest.raises(CrashError):
+        fit(model, variation, checkpoint(run, 2), crash_after(7))
+    fit(model, variation)  # The float rate is back: a rise, and no cycles.
+    assert variation.history["momentum"] == pytest.approx([0.9] + [0] * 15, abs=1e-5)
+    with pytest.raises(CrashError):
+        fit(model, checkpoint(run, 2), variation, crash_after(1))
+    with pytest.raises(ValueError, match="RolloffSGD got no losses"):
+        fit(model)
+    assert not {"train_step", "make_train_function"} & set(vars(model))
