@@ -69,7 +69,8 @@ class RolloffSGD(HeavyBall):
     ) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)
         scheduled = isinstance(momentum, schedules.LearningRateSchedule)
-        self.momentum = momentum if scheduled else _below_one("momentum", momentum)
+        first = _below_one("momentum", float(momentum(0)) if scheduled else momentum)
+        self.momentum = momentum if scheduled else first
         self.nesterov = bool(nesterov)
         self.rolloff = _switch("rolloff", rolloff)
         if self.rolloff is None:
@@ -82,7 +83,7 @@ class RolloffSGD(HeavyBall):
         self._running = self._add_state("running_moments", Running)
         self._descent = self._add_state("descent", Descent)
         self._in_use = self._add_state("momentum")
-        self._in_use.assign(momentum(0) if scheduled else self.momentum)
+        self._in_use.assign(first)
         # Python values, so that a step which is traced without a measurement raises too.
         self._observations: int = 0
         self._observed_in_place: bool = False
@@ -100,8 +101,8 @@ class RolloffSGD(HeavyBall):
     def observe_losses(self, losses: Any, sample_weight: Any = None) -> None:
         """Take in a batch's losses. A custom loop calls this before each `apply`.
 
-        Batches that are observed before one update count as one. Under a TensorFlow strategy,
-        call this in every replica.
+        Batches that are observed before one update count as one. Under a TensorFlow strategy or
+        `torch.distributed`, call this in every replica.
 
         Args:
             losses: A loss for each sample, without regularisation terms, with the batch as the

@@ -219,6 +219,7 @@ def test_a_saved_model_goes_on_where_it_was(tmp_path):
         {"momentum": 1.0},
         {"momentum": -0.1},
         {"momentum": "0.9"},
+        {"momentum": schedules.PolynomialDecay(9.0, 10)},
         {"rolloff": (0.1, 0.2)},
         {"noise_range": (0.2, 0.1)},
         {"noise_range": (1, 2)},
@@ -227,7 +228,7 @@ def test_a_saved_model_goes_on_where_it_was(tmp_path):
         {"cyclic": "yes"},
         {"l2": float("nan")},
     ],
-    ids=str,
+    ids=lambda options: next(iter(options)),
 )
 def test_a_bad_argument_is_named(options):
     with pytest.raises(ValueError, match=f"`{next(iter(options))}` must be"):

@@ -5,6 +5,7 @@ import pytest
 import keras_snapshot as ks
 from tests.helpers import (
     CrashError,
+    blobs,
     checkpoint,
     cosines,
     crash_after,
@@ -76,3 +77,26 @@ def test_fits_after_an_interruption_start_clean(run):
     with pytest.raises(ValueError, match="RolloffSGD got no losses"):
         fit(model)
     assert not {"train_step", "make_train_function"} & set(vars(model))
+
+
+@keras.saving.register_keras_serializable("rolloff_tests")
+class Subclassed(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.head = keras.layers.Dense(3, "softmax")
+
+    def build(self, shape):
+        self.head.build(shape)
+
+    def call(self, x):
+        return self.head(x)
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_snapshots_of_a_subclassed_model_hold_nothing_of_the_hook(run, weights_only):
+    model, (x, y) = Subclassed(), blobs()
+    model.compile(ks.RolloffSGD(0.1), "sparse_categorical_crossentropy")
+    callbacks = [ks.LossVariation(), checkpoint(run, 2, save_weights_only=weights_only)]
+    model.fit(x, y, 8, 2, verbose=0, callbacks=callbacks)
+    last = ks.SnapshotEnsemble.from_directory(run, last=1, model=model if weights_only else None)
+    np.testing.assert_allclose(last.predict(x, verbose=0), model.predict(x, verbose=0), atol=1e-6)
