@@ -27,8 +27,13 @@ def steps_to(mark, losses):
 def on_appendix(options, settings, seed):
     """The mark is an expected loss of 10. The final loss is the mean over the last 500 steps."""
     optimizer = ks.RolloffSGD(appendix.RATE, **settings)
-    losses = appendix.descend(optimizer, 3000, seed)[0] ** 2 + 1
-    return {"steps_to_mark": steps_to(10, losses), "excess_loss": losses[-500:].mean() - 1}
+    losses = appendix.descend(optimizer, 3000, seed, options.batch_size)[0] ** 2 + 1
+    highest_from_here = np.maximum.accumulate(losses[::-1])[::-1]  # Momentum overshoots.
+    return {
+        "steps_to_mark": steps_to(10, losses),
+        "steps_to_stay": steps_to(10, highest_from_here),
+        "excess_loss": losses[-500:].mean() - 1,
+    }
 
 
 def on_convnet(options, settings, seed):
@@ -93,6 +98,7 @@ def main(arguments=None):
     add("problem", choices=PROBLEMS)
     add("--data", type=Path, help="ten ImageNet classes for convnet; any images for cycles")
     add("--methods", nargs="+", choices=METHODS, default=list(appendix.METHODS))
+    add("--batch-size", type=int, default=appendix.BATCH_SIZE, help="for appendix")
     add("--seeds", type=int, nargs="+", default=range(5))
     add("--validation", type=int, default=0, help="judge on this many training images, not on test")
     add("--settings", type=json.loads, default={}, help="further arguments of RolloffSGD, as JSON")

@@ -5,6 +5,7 @@ its own, at a cost that a small model notices, so there they are Python floats.
 """
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,7 +47,8 @@ def unpack(vector: Any) -> list[Any]:
 def pack(numbers: Sequence[Any]) -> Any:
     """Undo `unpack`."""
     if _on_host():
-        return ops.convert_to_tensor(list(numbers), DTYPE)
+        torch = sys.modules["torch"]  # Keras is slow to convert a list.
+        return ops.convert_to_tensor(torch.tensor(numbers, dtype=torch.float32))
     return ops.stack([ops.convert_to_tensor(entry, DTYPE) for entry in numbers])
 
 

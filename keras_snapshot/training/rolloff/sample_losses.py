@@ -51,18 +51,20 @@ def _of_one_output(term: LossTerm) -> tuple[Any, Any]:
         )
     factors = [_constant(one) for one in (term.sample_weight, *term.masks) if one is not None]
     rank = max(len(one.shape) for one in (values, *factors))
-    values, axes, counted = _with_rank(values, rank), tuple(range(1, rank)), None
-    if factors:
-        weights = functools.reduce(ops.multiply, [_with_rank(one, rank) for one in factors])
-        values = values * weights
-        entries = ops.broadcast_to(ops.not_equal(weights, 0), ops.shape(values))
-        values, counted = ops.where(entries, values, 0.0), entries
-        if axes:
-            values, sizes = ops.sum(values, axes), ops.sum(ops.cast(entries, scalars.DTYPE), axes)
-            values, counted = values if term.is_sum else ops.divide_no_nan(values, sizes), sizes > 0
-    elif axes:
-        values = ops.sum(values, axes) if term.is_sum else ops.mean(values, axes)
-    return values if term.loss_weight is None else values * _constant(term.loss_weight), counted
+    values, axes = _with_rank(values, rank), tuple(range(1, rank))
+    if term.loss_weight is not None:
+        factors.append(_constant(term.loss_weight))
+    if not factors:
+        reduce = ops.sum if term.is_sum else ops.mean
+        return reduce(values, axes) if axes else values, None
+    weights = functools.reduce(ops.multiply, [_with_rank(one, rank) for one in factors])
+    values = values * weights
+    counted = ops.broadcast_to(ops.not_equal(weights, 0), ops.shape(values))
+    values = ops.where(counted, values, 0.0)  # Padding may have any loss, even NaN.
+    if not axes:
+        return values, counted
+    totals, sizes = ops.sum(values, axes), ops.sum(ops.cast(counted, scalars.DTYPE), axes)
+    return totals if term.is_sum else ops.divide_no_nan(totals, sizes), sizes > 0
 
 
 def _constant(values: Any) -> Any:
