@@ -22,8 +22,22 @@ def _on_host() -> bool:
     return _TORCH and not backend.torch_is_compiling()
 
 
+def _as_it_is_now(value: Any) -> Any:
+    # PyTorch would give a view of a variable, which the next assignment changes.
+    tensor = ops.cast(value, DTYPE)
+    return tensor.clone() if _TORCH else tensor
+
+
+def _traceable(value: Any) -> Any:
+    # Keras's own conversion of 0.0 ends the graph of `torch.compile`.
+    return sys.modules["torch"].tensor(value) if _TORCH and isinstance(value, float) else value
+
+
 def _either(on_floats: Callable[..., Any], on_tensors: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *numbers: (on_floats if _on_host() else on_tensors)(*numbers)
+    def function(*numbers: Any) -> Any:
+        return on_floats(*numbers) if _on_host() else on_tensors(*map(_traceable, numbers))
+
+    return function
 
 
 where = _either(lambda condition, yes, no: yes if condition else no, ops.where)
@@ -34,14 +48,14 @@ is_finite = _either(math.isfinite, ops.isfinite)
 divide_no_nan = _either(lambda a, b: a / b if b else 0.0, ops.divide_no_nan)
 number = _either(
     lambda value: float(value.numpy() if isinstance(value, keras.Variable) else value),
-    lambda value: ops.cast(value, DTYPE),
+    _as_it_is_now,
 )
 
 
 def unpack(vector: Any) -> list[Any]:
     """The entries of a tensor or a variable that has one axis."""
     vector = vector.value if isinstance(vector, keras.Variable) else vector
-    return list(vector.tolist() if _on_host() else ops.unstack(ops.convert_to_tensor(vector)))
+    return list(vector.tolist() if _on_host() else ops.unstack(_as_it_is_now(vector)))
 
 
 def pack(numbers: Sequence[Any]) -> Any:
@@ -49,7 +63,7 @@ def pack(numbers: Sequence[Any]) -> Any:
     if _on_host():
         torch = sys.modules["torch"]  # Keras is slow to convert a list.
         return ops.convert_to_tensor(torch.tensor(numbers, dtype=torch.float32))
-    return ops.stack([ops.convert_to_tensor(entry, DTYPE) for entry in numbers])
+    return ops.stack([ops.convert_to_tensor(_traceable(entry), DTYPE) for entry in numbers])
 
 
 def store(variable: keras.Variable, numbers: Sequence[Any], only_if: Any = True) -> None:
