@@ -93,7 +93,8 @@ def draw(steps, seed):
         for start, style in ((1e6, "-"), (1e3, ":")):
             typical = np.median(np.abs(iterate(start, flips, size)), axis=1)
             methods.loglog(count, typical, f"C{color}{style}", label=name if style == "-" else None)
-    methods.set(xlabel="step", ylabel="median |θ| of 200 runs", title="From θ = 10⁶ and θ = 10³")
+    methods.set(xlabel="step", ylabel="median |θ| of 200 runs", ylim=(5e-3, 1e8))
+    methods.set_title("From θ = 10⁶ (solid) and θ = 10³ (dotted)")
 
     for name, options in METHODS.items():
         thetas, momentum = descend(ks.RolloffSGD(RATE, **options), steps, seed)
