@@ -8,6 +8,8 @@ from keras_snapshot.models.snapshot_cascade import SnapshotCascade
 from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
 from keras_snapshot.training.cosine_cycles import CosineCycles
 from keras_snapshot.training.cyclic_schedule import CyclicSchedule
+from keras_snapshot.training.rolloff.loss_variation import LossVariation
+from keras_snapshot.training.rolloff.rolloff_sgd import RolloffSGD
 from keras_snapshot.training.snapshot_checkpoint import SnapshotCheckpoint
 from keras_snapshot.training.triangular_cycles import TriangularCycles
 from keras_snapshot.tuning.averaging import average_weights
@@ -22,7 +24,9 @@ __all__ = [
     "CosineCycles",
     "CyclicSchedule",
     "ImageView",
+    "LossVariation",
     "Report",
+    "RolloffSGD",
     "SnapshotCascade",
     "SnapshotCheckpoint",
     "SnapshotEnsemble",

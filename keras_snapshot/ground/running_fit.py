@@ -69,8 +69,12 @@ class RunningFit:
 
 def running_fit() -> RunningFit | None:
     """The `fit` call that this code runs inside, if there is one."""
-    frame = _fit_frame(inspect.currentframe())
+    frame = fit_frame()
     return frame and RunningFit(frame)
+
+
+def fit_frame() -> types.FrameType | None:
+    return _fit_frame(inspect.currentframe())
 
 
 def is_fitting(thread: int) -> bool:

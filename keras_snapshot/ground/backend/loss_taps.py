@@ -7,9 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-from keras.src.backend.common.masking import get_keras_mask
 
-from keras_snapshot.ground import internals
+from keras_snapshot.ground import graphs, internals
 
 
 @dataclasses.dataclass
@@ -67,7 +66,7 @@ class LossTaps:
         def tap(y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
             local.values = None
             result = loss(y_true, y_pred, sample_weight)
-            found = (get_keras_mask(y_pred), get_keras_mask(local.values))
+            found = (graphs.mask_of(y_pred), graphs.mask_of(local.values))
             masks = tuple(mask for mask in found if mask is not None)
             local.terms.append(
                 LossTerm(entry.name, local.values, sample_weight, masks, entry.loss_weights, is_sum)

@@ -1,6 +1,5 @@
 """Numbers that all replicas of a training step must agree on."""
 
-import contextlib
 import sys
 from typing import Any
 
@@ -25,8 +24,3 @@ def summed(tensor: Any) -> Any:
     elif replicas_in_process() > 1:
         return sys.modules["tensorflow"].distribute.get_replica_context().all_reduce("SUM", tensor)
     return tensor
-
-
-def scope_of(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
-    """The context in which to make variables for the training step of `model`."""
-    return model.distribute_strategy.scope() if _BACKEND == "tensorflow" else contextlib.ExitStack()

@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 
-from keras_snapshot.ground import internals
 from keras_snapshot.ground.backend import loss_taps, step_hook
+from keras_snapshot.ground.running_fit import running_fit
 from keras_snapshot.training import installed_rate
 from keras_snapshot.training.rolloff.tally import Tally
 
@@ -45,7 +45,7 @@ class LossVariation(keras.callbacks.Callback):
         self._epoch = self._executions = self._executions_per_read = 0
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        model, fit = self.model, internals.running_fit()
+        model, fit = self.model, running_fit()
         if fit is None:
             raise ValueError("LossVariation works inside `model.fit`. Pass it in `callbacks`.")
         if sum(isinstance(other, LossVariation) for other in fit.callbacks) > 1:

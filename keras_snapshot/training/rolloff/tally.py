@@ -6,7 +6,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_snapshot.ground.backend import replica_sums, scalars, step_hook
+from keras_snapshot.ground.backend import scalars, step_hook
+from keras_snapshot.ground.backend.distribution import Processes
 from keras_snapshot.ground.backend.loss_taps import LossTerm
 from keras_snapshot.training import optimizers
 from keras_snapshot.training.rolloff import sample_losses
@@ -26,7 +27,7 @@ class Tally:
         self.columns = ["mean_loss", "loss_cv", *self.optimizers]
         self.capacity = capacity
         self.variables: list[keras.Variable] = []
-        with replica_sums.scope_of(model):
+        with Processes(model).scope():
             self._running = self._zeros("running", len(Running._fields))
             self._epoch = self._zeros("epoch", 2)  # The batches so far, and their mean CV.
             if capacity:
