@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-from keras.src.backend.common import masking, variables
+from keras.src.backend.common import AutocastScope, masking
 
 from keras_snapshot.ground import copying, internals
 
@@ -77,7 +77,7 @@ def forget_calls(layer: keras.Layer) -> None:
 
 def without_autocast() -> Any:
     """A scope in which variables are not rounded as they are read, as under mixed precision."""
-    return variables.AutocastScope(None)
+    return AutocastScope(None)
 
 
 def uncast(variable: keras.Variable) -> Any:
