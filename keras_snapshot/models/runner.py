@@ -65,7 +65,8 @@ class Runner:
             if isinstance(stack := self._stack, Stack):
                 return stack
             raise ValueError(f'The members cannot be stacked: {stack}. Use execution="auto".')
-        limits = execution.stacking_limits(is_traced)
+        is_subclassed = any(step.is_whole for step in self._heads[-1].steps)
+        limits = None if is_subclassed else execution.stacking_limits(is_traced)
         if limits and isinstance(stack := self._stack, Stack) and stack.wins(rows, limits):
             return stack
         return None

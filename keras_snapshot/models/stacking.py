@@ -130,6 +130,8 @@ def _settings(step: dataflow.Step) -> Any:
         return graphs.entry_settings(step.function.args[0])  # type: ignore[attr-defined]
     if step.is_whole and hasattr(step.operation, "members"):
         raise CannotStackError("they are ensembles themselves")
+    if step.is_whole and likeness.lookups(step.operation):  # A trace cannot read a vocabulary.
+        return id(step.operation)
     if step.is_whole:  # Its config may hold its layers' names.
         return type(step.operation), architecture.describe(step.operation)
     return likeness.settings(step.operation)
