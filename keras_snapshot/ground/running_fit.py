@@ -2,8 +2,6 @@
 
 import inspect
 import itertools
-import sys
-import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,7 +14,7 @@ class RunningFit:
 
     def __init__(self, frame: types.FrameType) -> None:
         names = frame.f_locals
-        self._frame, self._thread = frame, threading.get_ident()
+        self._frame = frame
         self._model, self._iterator = names["self"], names["epoch_iterator"]
         self._initial_epoch: int = names["initial_epoch"]
         # The list that it calls them from. That is not there yet in `set_model`.
@@ -29,7 +27,12 @@ class RunningFit:
 
     def is_running(self) -> bool:
         """Whether the call has neither returned nor raised. Any thread may ask."""
-        return self._frame in _stack(sys._current_frames().get(self._thread))
+        # Walking another thread's stack to look for the frame can crash the interpreter.
+        try:
+            self._frame.clear()
+        except RuntimeError:  # Python refuses only while the frame is executing.
+            return True
+        return False
 
     def after_train_begin(self, task: Callable[[], None]) -> None:
         """From `on_train_begin`, have `task` run once every callback has had that hook."""
@@ -74,28 +77,15 @@ def running_fit() -> RunningFit | None:
 
 
 def fit_frame() -> types.FrameType | None:
-    return _fit_frame(inspect.currentframe())
-
-
-def is_fitting(thread: int) -> bool:
-    """Whether a thread, which need not be this one, is inside `fit`."""
-    return _fit_frame(sys._current_frames().get(thread)) is not None
+    frame = inspect.currentframe()
+    while frame and not (
+        frame.f_code.co_name == "fit" and "epoch_iterator" in frame.f_code.co_varnames
+    ):
+        frame = frame.f_back
+    return frame
 
 
 def _items_per_execution(iterator: Any) -> int:
     # On JAX, newer releases of Keras hand over the batches of an execution as one item.
     stacks = "super_batch" in inspect.signature(iterator.data_adapter.get_jax_iterator).parameters
     return 1 if stacks and keras.backend.backend() == "jax" else iterator.steps_per_execution
-
-
-def _fit_frame(frame: types.FrameType | None) -> types.FrameType | None:
-    for outer in _stack(frame):
-        if outer.f_code.co_name == "fit" and "epoch_iterator" in outer.f_code.co_varnames:
-            return outer
-    return None
-
-
-def _stack(frame: types.FrameType | None) -> Iterator[types.FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back

@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 
 from keras_snapshot.ground import backend, internals
-from keras_snapshot.ground.running_fit import is_fitting
+from keras_snapshot.ground.running_fit import running_fit
 from keras_snapshot.training import optimizers
 from keras_snapshot.training.cyclic_schedule import CyclicSchedule
 
@@ -25,20 +24,22 @@ class InstalledRate:
     def __init__(self, optimizer: keras.Optimizer, schedule: CyclicSchedule, step: int) -> None:
         self._optimizer = optimizer
         self._schedule = schedule
-        self._thread = threading.get_ident()
+        fit = running_fit()
+        assert fit is not None
+        self._is_running = fit.is_running
         self._variable = internals.rate_source(optimizer)
         # One of several optimizers may have a count of its own.
         self._lag = step - int(keras.ops.convert_to_numpy(optimizer.iterations))
 
     def __call__(self) -> Any:
-        if not backend.torch_is_compiling() and not is_fitting(self._thread):
+        if not backend.torch_is_compiling() and not self._is_running():
             return self._variable  # The run was interrupted.
         step = self._optimizer.iterations
         return self._schedule(step + self._lag if self._lag else step)
 
     def assign(self, rate: float) -> None:
         """Keras calls this for `optimizer.learning_rate = rate`."""
-        if is_fitting(self._thread):
+        if self._is_running():
             raise ValueError(
                 "The learning rate cannot be set while SnapshotCheckpoint runs it in cycles. "
                 "Remove the callback that sets it, or pass `save_at_steps` to leave the rate alone."

@@ -68,7 +68,7 @@ def test_a_data_loader_trains_and_tunes(run):
     ensemble = ks.SnapshotEnsemble.from_directory(run)
     mean = (sum(RATES[:6]) + sum(RATES)) / 2
     assert ensemble.evaluate(loader, verbose=0) == pytest.approx(-mean)
-    assert distance(ks.distill(ensemble, loader, verbose=0)) < sum(RATES)
+    assert distance(ks.distill(ensemble, loader, label_weight=0, verbose=0)) < sum(RATES)
 
 
 @pytest.mark.backends("tensorflow")
