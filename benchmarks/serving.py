@@ -60,8 +60,8 @@ def rows_for(model, count):
 
 def short_run(build, folder, count=5):
     """A run of one step for each snapshot, since times do not depend on the weights."""
-    model, run = build(), folder / f"{build.__name__}-{count}"
-    model.compile(keras.optimizers.SGD(1e-3), "sparse_categorical_crossentropy", jit_compile=False)
+    model, run = build(), Path(tempfile.mkdtemp(dir=folder))
+    model.compile(keras.optimizers.SGD(1e-3), "sparse_categorical_crossentropy")
     callback = ks.SnapshotCheckpoint(run, count, verbose=0)
     model.fit(rows_for(model, count), np.zeros(count), 1, verbose=0, callbacks=[callback])
     return run

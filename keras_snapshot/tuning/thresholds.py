@@ -20,7 +20,7 @@ from keras_snapshot.tuning.temperature import fit_temperature
 NEVER = 2.0  # No lead is this large.
 
 _STANDARD_ERRORS = 2.5
-_LEVELS = np.linspace(NEVER, 0, 401)
+_LEVELS = (NEVER, 1.75, 1.5, 1.25, *np.linspace(1, 0, 201))
 _FALLS = (1.0, 1.5, 2.0)  # The powers of the weight still to come that the thresholds may follow.
 _LEAST = 1e-7  # One member's certainty must not rule a class out.
 
@@ -130,8 +130,11 @@ class _Tables:
         return safe
 
     def _exits(self, thresholds: Array) -> Array:
-        stops = self.leads >= thresholds[:, None]
-        return np.where(stops.any(axis=0), stops.argmax(axis=0), len(thresholds))
+        exits, running = np.zeros(len(self.weights), int), np.ones(len(self.weights), bool)
+        for leads, threshold in zip(self.leads, thresholds, strict=True):
+            running &= leads < threshold
+            exits += running
+        return exits
 
 
 def _sample(parts: Iterable[Predictions], shares: Sequence[float]) -> _Sample:
