@@ -43,6 +43,25 @@ def to_json(objectives: dict[str, Any]) -> dict[str, Any]:
     return {name: nests.to_json(value, _encode) for name, value in objectives.items()}
 
 
+def json_of_keras_config(config: dict[str, Any]) -> dict[str, Any]:
+    """What `to_json` gives, from the `compile_config` of a file that Keras has saved."""
+
+    def nest(value: Any) -> dict[str, Any]:
+        if isinstance(value, list):
+            return {"list": list(map(nest, value))}
+        if not isinstance(value, dict):
+            return nests.to_json(value, _encode)
+        if "class_name" not in value:
+            return {"dict": {key: nest(entry) for key, entry in value.items()}}
+        kind, inner = value["class_name"], value.get("config", {})
+        if kind == "__tuple__":
+            return {"tuple": list(map(nest, inner["value"]))}
+        name = inner.split(">")[-1] if isinstance(inner, str) else kind
+        return {"leaf": {"name": name, "keras": value}}
+
+    return {name: nest(config.get(name)) for name in ("loss", "loss_weights", *_METRICS) if config}
+
+
 def from_json(data: dict[str, Any], model: Any, several_outputs: bool) -> dict[str, Any]:
     """Undo `to_json`. A metric that cannot be rebuilt is left out, with a warning.
 
@@ -51,7 +70,7 @@ def from_json(data: dict[str, Any], model: Any, several_outputs: bool) -> dict[s
     objectives = {name: nests.from_json(data[name], _decode) for name in _ARGUMENTS if name in data}
     live = with_fresh_metrics(of_model(model)) if isinstance(model, keras.Model) else {}
     for name, described in to_json(live).items():
-        if _missing(objectives.get(name)) and described == data[name]:
+        if _missing(objectives.get(name)) and described == data.get(name):
             objectives[name] = live[name]
     advice = "Pass it in `custom_objects` when loading, or call `compile` on the ensemble."
     if lost := _missing(objectives.get("loss")):

@@ -8,9 +8,9 @@ from typing import Any
 
 import keras
 
-from keras_snapshot.ground import arguments
+from keras_snapshot.ground import arguments, pipelines
 from keras_snapshot.ground.signature import Signature
-from keras_snapshot.models import pipelines, rebuilding, tying
+from keras_snapshot.models import rebuilding, tying
 from keras_snapshot.models.rebuilding import ModelSource
 from keras_snapshot.store.manifest import Manifest, ManifestError
 from keras_snapshot.store.run_directory import DamagedSnapshotError, RunDirectory

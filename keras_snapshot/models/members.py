@@ -5,8 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_snapshot.ground import arguments, internals, signature
-from keras_snapshot.models import pipelines
+from keras_snapshot.ground import arguments, internals, pipelines, signature
 
 
 def checked_members(members: Any, kinds_stated: bool) -> list[keras.Model]:

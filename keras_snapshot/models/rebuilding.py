@@ -17,19 +17,14 @@ ModelSource: TypeAlias = keras.Model | Callable[[], keras.Model]
 
 
 def from_file(
-    path: str,
-    shown: str,
-    inputs: Any,
-    expected: Description,
-    safe_mode: bool,
-    compile: bool = False,
+    path: str, shown: str, inputs: Any, expected: Description, safe_mode: bool
 ) -> keras.Model:
     """The model in the file at `path`, which the user knows as `shown`."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*cannot be built automatically")
             warnings.filterwarnings("ignore", message=_NO_OPTIMIZER)
-            member = keras.saving.load_model(path, compile=compile, safe_mode=safe_mode)
+            member = keras.saving.load_model(path, compile=False, safe_mode=safe_mode)
         # Keras builds a subclassed model on floats, and if that fails, loads nothing into it.
         if copying.build(member, inputs):
             member.load_weights(path)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import keras
 
-from keras_snapshot.ground import arguments, graphs, internals, objectives
+from keras_snapshot.ground import arguments, graphs, internals
 from keras_snapshot.models import checkpoint_files, combining, export, loading, tying
 from keras_snapshot.models.beside import Beside
 from keras_snapshot.models.member_model import MemberModel
@@ -149,9 +149,9 @@ class SnapshotEnsemble(MemberModel):
         """
         with keras.saving.custom_object_scope(custom_objects or {}):
             members, found = checkpoint_files.load(filepaths, model, safe_mode)
-        ensemble = cls(tying.AsTheyAre(members), **kwargs)
-        if found:
-            ensemble.compile(optimizer=None, **objectives.with_fresh_metrics(found))
+            ensemble = cls(tying.AsTheyAre(members), **kwargs)
+            if found:
+                ensemble._compile_from_json(found, fallback=model)
         return ensemble
 
     @property

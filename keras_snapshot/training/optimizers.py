@@ -45,6 +45,13 @@ def rates_to_log(optimizer: keras.Optimizer) -> dict[str, float]:
     }
 
 
+def begin_cycles(optimizer: keras.Optimizer) -> None:
+    """Tell an optimizer that follows its rate that a first cycle begins, perhaps at a lower one."""
+    for leaf in leaves(optimizer):
+        if hasattr(leaf, "begin_descent"):
+            leaf.begin_descent()
+
+
 def forget(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> None:
     """Put the optimizer's state for `weights` back to what it is before a first step."""
     wanted = set(map(id, weights))

@@ -76,6 +76,8 @@ class Run:
         installed_rate.undo_at_next_fit(model, self._changes)
         self._recorder.prepare(model, self._changes)
         custody.claim()
+        if not (self.is_resumed or request.save_at_steps):
+            optimizers.begin_cycles(model.optimizer)
         for leaf, schedule in zip(optimizers.leaves(model.optimizer), schedules, strict=False):
             installed_rate.InstalledRate(leaf, schedule, fit.first_step).install(self._changes)
         installed_rate.retrace(model)

@@ -10,13 +10,14 @@ from collections.abc import Iterator
 import h5py
 import keras
 
-from keras_snapshot.ground import copying, internals
+from keras_snapshot.ground import copying, internals, pipelines
 
 _HOOKS = ("save_own_variables", "save_assets")
 
 
 def check(model: keras.Model, weights_only: bool) -> None:
     """Run the user's own part of a save: the configs, and any layer that stores its own state."""
+    pipelines.image_converter(model)  # It raises if no ensemble could hold the model.
     if not weights_only:
         try:
             with internals.uncompiled(model), without_lambda_warnings():

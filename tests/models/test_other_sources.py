@@ -62,3 +62,36 @@ def test_pooled_runs_share_a_frozen_backbone(tmp_path):
     for name in "ab":
         train(transfer(), tmp_path / name, X, Y)
     assert calls_of(ks.SnapshotEnsemble.from_directory(sorted(tmp_path.iterdir()))) == 2
+
+
+def test_a_builder_takes_the_loss_of_the_last_file(tmp_path):
+    models, paths = (
+        [classifier(None), classifier(None)],
+        [tmp_path / "a.keras", tmp_path / "b.keras"],
+    )
+    for model, path in zip(models, paths, strict=True):
+        model.compile("sgd", FROM_LOGITS)
+        model.save(path)
+    ensemble = ks.SnapshotEnsemble.from_files(paths, model=lambda: classifier(None))
+    assert_is_the_mean(ensemble, [model.predict(X, verbose=0) for model in models])
+
+
+def test_a_loss_that_keras_cannot_rebuild_does_not_stop_a_file_from_loading(tmp_path):
+    def doubled(y_true, y_pred):
+        return 2 * keras.losses.sparse_categorical_crossentropy(y_true, y_pred)
+
+    model, path = classifier(), tmp_path / "a.keras"
+    model.compile("sgd", doubled, metrics=("accuracy",))
+    model.save(path)
+    with pytest.raises(ValueError, match="cannot rebuild the loss 'doubled'"):
+        ks.SnapshotEnsemble.from_files([path]).evaluate(X, Y)
+    ensemble = ks.SnapshotEnsemble.from_files([path], custom_objects={"doubled": doubled})
+    assert_close(ensemble.evaluate(X, Y, verbose=0), model.evaluate(X, Y, verbose=0))
+
+
+def test_a_task_whose_preprocessor_no_ensemble_can_hold_is_refused_before_training(run):
+    model = classifier()
+    model.preprocess_samples, model.preprocessor = print, object()
+    with pytest.raises(ValueError, match="preprocessor=None"):
+        train(model, run, X, Y)
+    assert int(model.optimizer.iterations) == 0

@@ -130,6 +130,10 @@ class RolloffSGD(HeavyBall):
             scalars.store(self._pool, pooled, only_if=batch.is_usable())
             self._observations = min(self._observations + 1, replica_sums.replicas_in_process())
 
+    def begin_descent(self) -> None:
+        """Start afresh at the next update, even if the rate has not risen."""
+        self._descent.assign(keras.ops.zeros(self._descent.shape, self._descent.dtype))
+
     def forget_observations(self) -> None:
         """Make the next `apply` raise unless a new measurement comes first."""
         self._observations, self._observed_in_place = 0, False

@@ -7,6 +7,7 @@ from tests.helpers import (
     CrashError,
     blobs,
     checkpoint,
+    classifier,
     cosines,
     crash_after,
     distance,
@@ -100,3 +101,12 @@ def test_snapshots_of_a_subclassed_model_hold_nothing_of_the_hook(run, weights_o
     model.fit(x, y, 8, 2, verbose=0, callbacks=callbacks)
     last = ks.SnapshotEnsemble.from_directory(run, last=1, model=model if weights_only else None)
     np.testing.assert_allclose(last.predict(x, verbose=0), model.predict(x, verbose=0), atol=1e-6)
+
+
+def test_a_first_cycle_at_a_lower_rate_has_whole_momentum(run):
+    model, variation = classifier(), ks.LossVariation(keep_history=True)
+    model.compile(ks.RolloffSGD(0.1), "sparse_categorical_crossentropy")
+    model.fit(*blobs(), batch_size=2, epochs=2, verbose=0, callbacks=[variation])
+    model.optimizer.learning_rate = 0.01
+    model.fit(*blobs(), batch_size=2, verbose=0, callbacks=[variation, checkpoint(run, 2)])
+    assert variation.history["momentum"][:2] == pytest.approx([0.9, 0.9])

@@ -5,10 +5,10 @@ import keras
 from keras_snapshot.ground import copying, internals, objectives
 
 
-def self_contained(model: keras.Model) -> keras.Model:
-    """`model`, or for a task, a plain model of its layers that does what its `predict` does."""
+def image_converter(model: keras.Model) -> keras.Layer | None:
+    """The layer that preprocesses a task's images, if any. Any other preprocessor is refused."""
     if not hasattr(model, "preprocess_samples"):
-        return model
+        return None
     preprocessor = getattr(model, "preprocessor", None)
     converter = getattr(preprocessor, "image_converter", preprocessor)
     takes_images = hasattr(converter, "image_size") and len(model.inputs) == 1
@@ -18,6 +18,14 @@ def self_contained(model: keras.Model) -> keras.Model:
             "runs outside the model. Build the model with preprocessor=None, and apply the "
             "preprocessor to the data yourself."
         )
+    return converter
+
+
+def self_contained(model: keras.Model) -> keras.Model:
+    """`model`, or for a task, a plain model of its layers that does what its `predict` does."""
+    if not hasattr(model, "preprocess_samples"):
+        return model
+    converter = image_converter(model)
     with internals.uncompiled(model):
         plain = copying.clone_graph(model, lambda layer: layer)
     if converter is not None:
