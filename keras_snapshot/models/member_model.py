@@ -226,6 +226,13 @@ class MemberModel(keras.Model):
         )
         return known.outputs
 
+    def _counted(self) -> list[int]:
+        """The indices of the members that run: those whose weight is not 0."""
+        return [index for index, share in enumerate(self.member_weights) if share]
+
+    def _counted_shares(self) -> list[float]:
+        return [self.member_weights[index] for index in self._counted()]
+
     def _parts(self) -> list[keras.Layer]:
         return [*self.members, *(view for view in self.views if view is not None)]
 

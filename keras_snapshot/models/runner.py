@@ -29,6 +29,7 @@ class Runner:
         self._heads = dataflow.paths_of(members)
         if shares_trunk and not self._has_views:
             self._trunk, self._heads = dataflow.split(self._heads)
+        self._is_subclassed = any(step.is_whole for step in self._heads[-1].steps)
 
     def trunk(self, inputs: Any, mask: Any = None) -> Values:
         """What the members' own layers start from."""
@@ -65,8 +66,7 @@ class Runner:
             if isinstance(stack := self._stack, Stack):
                 return stack
             raise ValueError(f'The members cannot be stacked: {stack}. Use execution="auto".')
-        is_subclassed = any(step.is_whole for step in self._heads[-1].steps)
-        limits = None if is_subclassed else execution.stacking_limits(is_traced)
+        limits = None if self._is_subclassed else execution.stacking_limits(is_traced)
         if limits and isinstance(stack := self._stack, Stack) and stack.wins(rows, limits):
             return stack
         return None

@@ -49,10 +49,10 @@ class SnapshotCascade(MemberModel):
         super().__init__(members, **kwargs)
         self.order = tuple(map(int, order))
         self.thresholds = tuple(arguments.non_negative("thresholds", one) for one in thresholds)
-        counted = {index for index, share in enumerate(self.member_weights) if share}
-        if sorted(self.order) != sorted(counted) or len(self.thresholds) != len(counted) - 1:
+        counted = self._counted()
+        if sorted(self.order) != counted or len(self.thresholds) != len(counted) - 1:
             raise ValueError(
-                f"`order` must name each of the members {sorted(counted)} once, with a threshold "
+                f"`order` must name each of the members {counted} once, with a threshold "
                 f"for each but the last. Received: {order} and {thresholds}."
             )
         self.mean_members = mean_members

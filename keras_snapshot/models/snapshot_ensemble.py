@@ -209,16 +209,13 @@ class SnapshotEnsemble(MemberModel):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "execution": self._execution}
 
-    def _counted(self) -> list[int]:
-        return [index for index, share in enumerate(self.member_weights) if share]
-
     def _new_runner(self) -> Runner:
         counted = self._counted()
         return Runner([self.members[i] for i in counted], [self.views[i] for i in counted])
 
     def _run_members(self, inputs: Any, training: Any, mask: Any) -> tuple[list[Any], list[float]]:
         """The outputs and the shares of the members that count."""
-        shares = [share for share in self.member_weights if share]
+        shares = self._counted_shares()
         if not training:
             return self._runner().results(inputs, mask, self._execution), shares
         results = []
@@ -250,7 +247,7 @@ class SnapshotEnsemble(MemberModel):
 
     def _served(self, choice: str) -> keras.Model:
         """The ensemble for an export. If that is stacked, so are its weights, once and for all."""
-        runner, shares = self._runner(), [share for share in self.member_weights if share]
+        runner, shares = self._runner(), self._counted_shares()
         stack = runner.stack_for(choice)
         columns = stack.columns if stack else []
         stacks = [

@@ -43,7 +43,7 @@ def average_weights(
         verbose: `"auto"` shows progress on a long pass, 1 always, and 0 never.
     """
     check_is_ensemble(ensemble, "average_weights")
-    shares = [share for share in ensemble.member_weights if share]
+    shares = ensemble._counted_shares()
     members = [ensemble.members[index] for index in ensemble._counted()]
     # Shuffled, since batches of one class would not have the data's statistics.
     batches = read_batches(x, y, None, batch_size, steps, verbose, shuffle=True)

@@ -10,6 +10,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_snapshot.ground.arguments import ceil_divide
+
 _BACKEND: str = keras.backend.backend()
 _ROWS_OF_UNKNOWN_BATCH = 8
 _VECTORIZED_EVERYWHERE = re.compile(
@@ -88,7 +90,8 @@ def update_rows(
         if len(rows) in (0, len(chosen)):
             return compute(lambda tensor: tensor) if len(rows) else state
         if _BACKEND == "jax":  # It compiles each operation for each new shape.
-            rows = np.resize(rows, _round_up(len(rows), _chunk(len(chosen))))
+            chunk = _chunk(len(chosen))
+            rows = np.resize(rows, ceil_divide(len(rows), chunk) * chunk)
         return updated(state, ops.convert_to_tensor(rows))
     if may_branch and isinstance(chosen.shape[0], int) and chosen.shape[0] == 1:
         return list(ops.cond(chosen[0], lambda: compute(lambda tensor: tensor), lambda: state))
@@ -119,8 +122,4 @@ def update_rows(
 def _chunk(rows: Any) -> int:
     if not isinstance(rows, int):  # As in an export.
         return _ROWS_OF_UNKNOWN_BATCH
-    return max(-(-rows // (4 if on_accelerator() else 16)), min(rows, 4), 1)
-
-
-def _round_up(number: int, unit: int) -> int:
-    return -(-number // unit) * unit
+    return max(ceil_divide(rows, 4 if on_accelerator() else 16), min(rows, 4), 1)
