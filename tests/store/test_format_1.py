@@ -1,6 +1,7 @@
-"""Every release must open `format_1/`. Never write that directory again.
+"""Every release must open `format_1/` and `saved_1/`. Never write those directories again.
 
-It holds a two-class softmax without a bias, whose kernel was [[0, k]] in snapshot k.
+It holds a two-class softmax without a bias, whose kernel was [[0, k]] in snapshot k. The saved
+ensemble has the weights 1 and 3 and a temperature of 2. The cascade runs the newer member first.
 """
 
 import shutil
@@ -8,6 +9,7 @@ import shutil
 import keras
 import numpy as np
 import pytest
+from scipy.special import expit, logit
 
 import keras_snapshot as ks
 from tests.helpers import ROOT, checkpoint, saved
@@ -23,6 +25,19 @@ def test_it_opens_whole():
     scores = ensemble.evaluate(X, Y, verbose=0, return_dict=True)
     assert scores == pytest.approx({"loss": -np.log(second).mean(), "accuracy": 0.5}, rel=1e-5)
     assert [(one["step"], one["epoch"]) for one in ensemble.run["snapshots"]] == [(2, 1), (4, 2)]
+
+
+def test_saved_models_open_whole():
+    def opened(name):
+        return keras.saving.load_model(ROOT / f"tests/store/saved_1/{name}.keras")
+
+    older, newer = (expit(k * X[:, 0]) for k in (1, 2))
+    tuned = expit(logit((older + 3 * newer) / 4) / 2)
+    assert opened("ensemble").evaluate(X, Y, verbose=0)[0] == pytest.approx(-np.log(tuned).mean())
+    answers = opened("uncertainty").predict(X, verbose=0)
+    np.testing.assert_allclose(answers["label"][:, 1], tuned, rtol=1e-5)
+    cascaded = opened("cascade").predict(X, verbose=0)[:, 1]
+    np.testing.assert_allclose(cascaded, [(older[0] + newer[0]) / 2, newer[1]], rtol=1e-5)
 
 
 def test_it_can_be_extended(run):
