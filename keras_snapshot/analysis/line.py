@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_snapshot.ground import graphs, internals, scores
+from keras_snapshot.ground import graphs, internals, lora, scores, weights
 from keras_snapshot.ground.batches import Batch, rows_in
 from keras_snapshot.ground.predictions import predictions_of
 from keras_snapshot.ground.probabilities import Array
@@ -28,12 +28,20 @@ def scores_on_line(
 ) -> tuple[str, Array]:
     """The score's name, and its value at each position: 0 is one member, and 1 the other."""
     members = [ensemble.members[index] for index in ends]
-    shapes = [[tuple(weight.shape) for weight in member.weights] for member in members]
-    if shapes[0] != shapes[1]:
+    shapes = [sorted(tuple(weight.shape) for weight in member.weights) for member in members]
+    if shapes[0] != shapes[1] or any(a.shape != b.shape for a, b in weights.side_by_side(members)):
         raise ValueError(
             f"Members {ends[0]} and {ends[1]} have weights of different shapes, so no line joins "
             "them. Choose two of one architecture with `members=`."
         )
+    for pair in zip(*map(internals.all_layers, members), strict=False):
+        if weights.differ_in_integers(pair) or (
+            pair[0].quantization_mode and lora.adapter_of(pair[0])
+        ):
+            raise ValueError(
+                f"'{pair[0].name}' is quantized and differs between the members, so it cannot "
+                "hold the weights between theirs. Plot members that are not quantized."
+            )
     model = SideBySide(ensemble, lambda inputs: [_between(*members, *inputs)])
 
     def run(inputs: Any) -> Stacks:
@@ -52,15 +60,24 @@ def scores_on_line(
 
 def _between(start: keras.Model, end: keras.Model, inputs: Any, positions: Any) -> Any:
     """The outputs at a position on the line. This neither copies a member nor writes to one."""
-    values = {}
-    for own, other in zip(start.weights, end.weights, strict=True):
-        if own is not other and keras.backend.is_float_dtype(own.dtype):
-            a, b, share = (
-                graphs.uncast(own),
-                graphs.uncast(other),
-                positions[0],
-            )
-            # A constant may be infinite.
-            values[id(own)] = ops.where(ops.equal(a, b), a, a + (b - a) * ops.cast(share, a.dtype))
+    ends = {
+        id(own): (graphs.uncast(own), graphs.uncast(other))
+        for own, other in weights.side_by_side([start, end])
+        if own is not other and keras.backend.is_float_dtype(own.dtype)
+    }
+    # The line joins the kernels that LoRA gives, and not its factors.
+    for one, other in zip(lora.adapters(start), lora.adapters(end), strict=True):
+        ends[id(one.base)] = _merged(one), _merged(other)
+        ends[id(one.b)] = (ops.zeros(one.b.shape),) * 2
+    # A constant may be infinite.
+    values = {
+        key: ops.where(ops.equal(a, b), a, a + (b - a) * ops.cast(positions[0], a.dtype))
+        for key, (a, b) in ends.items()
+    }
     with isolated([start], values):
         return start(inputs, **internals.call_arguments(start))
+
+
+def _merged(adapter: lora.Adapter) -> Any:
+    base, a, b = map(graphs.uncast, (adapter.base, adapter.a, adapter.b))
+    return base + ops.cast(adapter.scale * ops.matmul(a, b), base.dtype)

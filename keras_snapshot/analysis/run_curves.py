@@ -61,6 +61,8 @@ def _rates(schedule: Any, plan: dict[str, Any], marks: list[int]) -> Curve:
     scale = max(1, cycle_ends[-1] // ends[-1])
     if [end // scale for end in cycle_ends] != ends:
         scale = 1
+    if not hasattr(schedule, "cycle_ends"):
+        scale = plan.get("batches_per_update", 1)
     first = getattr(schedule, "start_step", plan["first_batch"]) // scale
     last = max([ends[-1], *marks])
     even = np.linspace(min(first + 1, last), last, max(_POINTS, _POINTS_PER_CYCLE * len(ends)))

@@ -28,8 +28,11 @@ def describe(model: keras.Model) -> Description:
     return plain
 
 
-def difference(expected: Description, model: keras.Model) -> str | None:
-    """The first way in which `model` is not the model described, or `None`."""
+def difference(expected: Description, model: keras.Model, may_vary: bool = False) -> str | None:
+    """The first way in which `model` is not the model described, or `None`.
+
+    If they `may_vary`, as a callback can make them, numbers and switches do not count.
+    """
     if not expected:  # Nothing is known of it.
         return None
     actual = describe(model)
@@ -40,13 +43,15 @@ def difference(expected: Description, model: keras.Model) -> str | None:
     for layer, wanted, found in [*layers[1:], layers[0]]:
         # Only the settings that both have, since a release of Keras may add one.
         for key in [key for key in wanted if key in found and wanted[key] != found[key]]:
+            if may_vary and isinstance(wanted[key], int | float):
+                continue
             if key in ("vocabulary", "wiring", "weight shapes"):
                 return f"'{layer.name}' differs in its {key}"
             return f"the {key} of '{layer.name}' is {found[key]!r}, not {wanted[key]!r}"
     return None
 
 
-def is_described_by_defaults(layer: keras.Layer) -> bool:
+def _is_described_by_defaults(layer: keras.Layer) -> bool:
     """Whether Keras would rebuild `layer` from its constructor's defaults, right or wrong.
 
     It does so for a subclassed model that has no `get_config` of its own.
@@ -55,7 +60,7 @@ def is_described_by_defaults(layer: keras.Layer) -> bool:
 
 
 def _settings(layer: keras.Layer) -> dict[str, Any]:
-    if is_described_by_defaults(layer):
+    if _is_described_by_defaults(layer):
         names = inspect.signature(type(layer).__init__).parameters
         return {name: vars(layer)[name] for name in names if name in vars(layer)}
     try:

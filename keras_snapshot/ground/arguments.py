@@ -46,6 +46,16 @@ def sequence(name: str, values: Any) -> list[Any]:
     return entries
 
 
+def refuse_keras_2(name: str, value: Any) -> None:
+    """Name the cause, if `value` is an object of Keras 2."""
+    packages = ("tf_keras.", "tensorflow.python.keras.")
+    if any(parent.__module__.startswith(packages) for parent in type(value).__mro__):
+        raise ValueError(
+            f"keras_snapshot needs Keras 3, and `{name}` comes from Keras 2 (tf_keras). Build it "
+            "with `import keras`. TF_USE_LEGACY_KERAS=1 makes `tf.keras` Keras 2."
+        )
+
+
 def ceil_divide(a: int, b: int) -> int:
     return -(-a // b)
 

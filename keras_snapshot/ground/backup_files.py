@@ -1,38 +1,78 @@
-"""The files of a `BackupAndRestore`, and how it writes them, by private names."""
+"""The files of a `BackupAndRestore`, and how it writes and reads them, by private names."""
 
+import contextlib
 import json
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeAlias
 
+import h5py
 import keras
 from keras.src.utils import file_utils
 
-from keras_snapshot.ground import internals
+from keras_snapshot.ground import files, internals, lora
 
 Backup: TypeAlias = keras.callbacks.BackupAndRestore
 
-
-def paths(backup: Backup) -> tuple[str, str]:
-    """The paths of a backup's weights, and of the file that holds its epoch."""
-    return backup._weights_path, backup._training_metadata_path
-
-
-def write(backup: Backup, weights: str, position: str, notes: dict[str, Any]) -> None:
-    """Have Keras write a backup to these paths in place of its own, with `notes` by its epoch."""
-    with internals.shadowed(backup, _weights_path=weights, _training_metadata_path=position):
-        type(backup)._save_model(backup)
-    text = json.dumps({**_read(position), **notes})
-    with file_utils.File(position, "w") as file:
-        file.write(text)
+_NOTES = "keras_snapshot"
+_PATHS = (
+    "_weights_path",
+    "_training_metadata_path",
+    "_prev_weights_path",
+    "_prev_training_metadata_path",
+)
 
 
-def notes(backup: Backup) -> dict[str, Any]:
-    """What was written beside the weights, if there is a backup."""
-    return _read(paths(backup)[1]) if all(map(file_utils.exists, paths(backup))) else {}
+def take_over(backup: Backup, save: Callable[[], None], load: Callable[[], None]) -> None:
+    """Have `backup` call these in place of its own methods, and read `~` as the user's home."""
+    backup._save_model, backup._load_model = save, load
+    for name in ("backup_dir", *_PATHS):
+        setattr(backup, name, files.expanded(getattr(backup, name)))
 
 
-def set_save_method(backup: Backup, save: Callable[[], None]) -> None:
-    backup._save_model = save
+def write(backup: Backup, notes: dict[str, Any]) -> None:
+    """Have Keras write a backup, with `notes` in the same file as the weights."""
+    _delete_drafts(backup)
+    # The weights go in first, since a resume needs nothing else.
+    with (
+        files.replacing(backup._training_metadata_path) as position,
+        files.replacing(backup._weights_path) as weights,
+    ):
+        paths = {"_weights_path": weights, "_training_metadata_path": position}
+        with internals.shadowed(backup, **paths), lora.keeping_factors(backup.model):
+            type(backup)._save_model(backup)
+        with h5py.File(weights, "a") as file:
+            file[_NOTES] = json.dumps(notes)
+
+
+def read(backup: Backup) -> dict[str, Any] | None:
+    """Have Keras restore a backup, and return its notes, or `None` if there is no backup."""
+    if not file_utils.exists(backup._weights_path):
+        type(backup)._load_model(backup)
+        return None
+    with files.readable(backup._weights_path) as weights:
+        with h5py.File(weights) as file:
+            notes: dict[str, Any] = json.loads(file[_NOTES][()]) if _NOTES in file else {}
+        # With notes, the other file is not read: it may be older or newer than the weights.
+        position = "" if notes else backup._training_metadata_path
+        paths = {"_weights_path": weights, "_training_metadata_path": position}
+        with internals.shadowed(backup, **paths), lora.keeping_factors(backup.model):
+            type(backup)._load_model(backup)
+    if position and file_utils.exists(position):  # Where release 0.1 wrote the bookmark.
+        with file_utils.File(position, "r") as file:
+            return {"bookmark": json.loads(file.read()).get(_NOTES)}
+    return notes
+
+
+def delete(backup: Backup) -> None:
+    """Delete a backup's files, and its directory unless that holds anything else."""
+    _delete_drafts(backup)
+    for path in filter(file_utils.exists, (getattr(backup, name) for name in _PATHS)):
+        file_utils.remove(path)
+    if file_utils.exists(backup.backup_dir) and not file_utils.listdir(backup.backup_dir):
+        with contextlib.suppress(OSError):  # It may be a link or a mount.
+            file_utils.rmtree(backup.backup_dir)
 
 
 def set_epoch(backup: Backup, epoch: int) -> None:
@@ -40,6 +80,9 @@ def set_epoch(backup: Backup, epoch: int) -> None:
     backup._current_epoch = epoch
 
 
-def _read(path: str) -> dict[str, Any]:
-    with file_utils.File(path, "r") as file:
-        return dict(json.loads(file.read()))
+def _delete_drafts(backup: Backup) -> None:
+    """Those that a kill has left."""
+    names = {os.path.basename(getattr(backup, name)) for name in _PATHS}
+    for draft in Path(backup.backup_dir).glob(f"{files.DRAFT_PREFIX}*/"):
+        if draft.is_dir() and set(os.listdir(draft)) <= names | {"probe"}:
+            file_utils.rmtree(str(draft))

@@ -1,24 +1,27 @@
 """A second model of the same architecture and vocabularies, to load other weights into."""
 
+import contextlib
 import tempfile
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
 
-from keras_snapshot.ground import internals
+from keras_snapshot.ground import internals, origins, settings, weights
 from keras_snapshot.ground.signature import example, is_graph, placeholders
 
 Copies = dict[int, Any]  # By the `id` of the original.
+Twins = dict[int, keras.Layer]  # By the `id` of a layer, the one that takes its place.
 
 
 def copy_architecture(model: keras.Model) -> keras.Model:
     """Return an uncompiled copy of `model`, with its vocabularies but not its weights."""
-    known: dict[str, Any] = {}
-    for layer in internals.all_layers(model):
-        known.update(own_objects(layer))
-    with internals.uncompiled(model), keras.saving.custom_object_scope(known):
+    with (
+        internals.uncompiled(model),
+        keras.saving.custom_object_scope(own_objects(model)),
+        under_policy(policy_of(model)),
+    ):
         copy = _copy(model, {})
     if set(map(id, copy.weights)) & set(map(id, model.weights)):
         raise ValueError("the copy shares weights with the original.")
@@ -29,11 +32,13 @@ def copy_model(model: keras.Model, inputs: Any) -> keras.Model:
     """Return an uncompiled copy of `model` with its weights. `inputs` are its signature's."""
     copy = copy_architecture(model)
     build(copy, inputs)
-    set_weights(copy, [weight.value for weight in model.weights])
+    pairs = weights.side_by_side([copy, model])
+    set_weights(copy, [(own, original.value) for own, original in pairs])
+    settings.apply(copy, settings.of(model))
     # A config does not hold what was set on an inner layer or a weight afterwards.
     for own, original in zip(*map(internals.all_layers, (copy, model)), strict=False):
         own.trainable = original.trainable
-    for own, original in zip(copy.weights, model.weights, strict=True):
+    for own, original in pairs:
         own.trainable, own.regularizer = original.trainable, original.regularizer
     return copy
 
@@ -50,9 +55,49 @@ def clone_graph(model: keras.Model, layer_for: Callable[[Any], Any]) -> keras.Mo
     return keras.models.clone_model(model, inputs, clone_function=layer_for)
 
 
-def set_weights(model: keras.Model, values: Iterable[Any]) -> None:
-    """Give `model` weights of its own with these values."""
-    for weight, value in zip(model.weights, values, strict=True):
+def rewired(layer: keras.Layer, twins: Twins, is_ours: bool = True) -> keras.Layer:
+    """`layer` with `twins` in their places. If it `is_ours`, the layers replaced are let go."""
+
+    def holds_one(outer: keras.Layer) -> bool:
+        return id(outer) in twins or any(map(holds_one, layers_of_graph(outer)))
+
+    if (twin := twins.get(id(layer))) is not None:
+        return twins.get(id(twin), twin)  # It may have been rewired itself.
+    if not holds_one(layer):
+        return layer
+    for inner in layers_of_graph(layer) if is_ours else []:
+        if id(inner) not in twins:
+            internals.forget_calls(inner)
+    twins[id(layer)] = clone_graph(layer, lambda one: rewired(one, twins, is_ours))
+    return twins[id(layer)]
+
+
+def layers_of_graph(layer: keras.Layer) -> list[keras.Layer]:
+    """The layers of a functional or a Sequential model, and none of any other."""
+    layers = layer.layers if isinstance(layer, keras.Sequential | keras.Function) else []
+    return [inner for inner in layers if not isinstance(inner, keras.layers.InputLayer)]
+
+
+def policy_of(model: keras.Model) -> str:
+    """The global dtype policy that `model` was most likely built under."""
+    is_mixed = model.compute_dtype != model.variable_dtype
+    return f"mixed_{model.compute_dtype}" if is_mixed else str(model.variable_dtype)
+
+
+@contextlib.contextmanager
+def under_policy(name: str | None) -> Iterator[None]:
+    """Set the global dtype policy for a while. A layer that makes layers gives them that one."""
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(name or before)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
+
+
+def set_weights(model: keras.Model, values: Iterable[tuple[keras.Variable, Any]]) -> None:
+    """Give these weights of `model` copies of these values."""
+    for weight, value in values:
         weight.assign(keras.ops.copy(value))  # JAX deletes the arrays that a step is given.
     for layer in internals.all_layers(model):
         if isinstance(layer, keras.layers.Normalization):
@@ -70,7 +115,10 @@ def build(model: keras.Model, inputs: Any) -> bool:
     ):
         # A lookup cannot run until its vocabulary has been loaded, but it can be traced.
         looks_up = any(hasattr(one, "get_vocabulary") for one in layers)
-        model((placeholders if looks_up else example)(inputs), **internals.call_arguments(model))
+        with under_policy(policy_of(model)):
+            model(
+                (placeholders if looks_up else example)(inputs), **internals.call_arguments(model)
+            )
     return len(model.weights) > count
 
 
@@ -78,7 +126,7 @@ def _copy(value: Any, copies: Copies) -> Any:
     """A copy of anything that holds state, and `value` itself for anything else."""
     if id(value) in copies:
         return copies[id(value)]
-    if isinstance(value, keras.Sequential | keras.Function) and is_stock(type(value)):
+    if isinstance(value, keras.Sequential | keras.Function) and origins.is_stock(type(value)):
         copy = clone_graph(value, lambda inner: _copy(inner, copies))
     elif isinstance(value, keras.Sequential | keras.Function):  # It may have a `call` of its own.
         copy = value.from_config(value.get_config())
@@ -111,6 +159,10 @@ def _copy_layer(layer: keras.Layer, copies: Copies) -> keras.Layer:
     _copy_vocabularies(layer, copy)
     if layer.built and not copy.built and (config := layer.get_build_config()):
         copy.build_from_config(config)
+    is_users = not origins.is_library(type(layer))
+    if is_users and layer.built and settings.changes(settings.of(copy), settings.of(layer)):
+        with contextlib.suppress(ValueError):  # Its config leaves something out.
+            return _copy_attributes(layer, copies) if is_all_users(layer) else copy
     return copy
 
 
@@ -120,29 +172,60 @@ def _copy_attributes(layer: keras.Layer, copies: Copies) -> keras.Layer:
     A subclassed model needs this: unless it has its own `get_config`, Keras describes it by its
     constructor's defaults, whatever arguments it was given.
     """
-    kind: Any = type(layer)
-    copy = copies[id(layer)] = kind.__new__(kind)
-    base = keras.Model if isinstance(layer, keras.Model) else keras.Layer
-    base.__init__(copy, name=layer.name, dtype=layer.dtype_policy, autocast=layer.autocast)
-    for weight in internals.own_weights(layer):
-        copies[id(weight)] = copy.add_weight(
-            shape=weight.shape,
-            initializer="zeros",
-            dtype=weight.dtype,
-            trainable=weight.trainable,
-            regularizer=weight.regularizer,
-            name=weight.name,
-        )
-    for name, value in internals.own_attributes(layer).items():
-        if name in vars(copy):
-            continue
+    copy = copies[id(layer)] = framed(type(layer), frame_of(layer))
+    copies.update(
+        zip(map(id, internals.own_weights(layer)), internals.own_weights(copy), strict=True)
+    )
+    for inner in internals.inner_layers(layer):
+        internals.adopt(copy, _copy(inner, copies))
+    for name, value in internals.users_attributes(layer).items():
         cells = getattr(value, "__closure__", None) or ()
         if any(isinstance(cell.cell_contents, keras.Layer | keras.Variable) for cell in cells):
             raise ValueError(f"'{name}' of '{layer.name}' is a function that holds on to a layer.")
         setattr(copy, name, _copy(value, copies))
-    copy.supports_masking = layer.supports_masking
-    internals.mark_built_like(copy, layer)
+    copy.built = layer.built
     return copy
+
+
+def frame_of(layer: keras.Layer) -> dict[str, Any]:
+    """What Keras's own `Layer` holds of a layer of the user's."""
+    options = ("dtype", "trainable", "regularizer", "constraint", "name")
+    return {
+        "name": layer.name,
+        "dtype": layer.dtype_policy,
+        "autocast": layer.autocast,
+        "activity_regularizer": layer.activity_regularizer,
+        "trainable": layer.trainable,
+        "supports_masking": layer.supports_masking,
+        "supports_jit": layer.supports_jit,
+        "built": layer.built,
+        "shapes": internals.built_shapes(layer),
+        "weights": [
+            {"shape": tuple(weight.shape), **{name: getattr(weight, name) for name in options}}
+            for weight in internals.own_weights(layer)
+        ],
+    }
+
+
+def framed(kind: Any, frame: dict[str, Any]) -> keras.Layer:
+    """An instance of `kind` with nothing but `frame`. It is left for the caller to mark `built`."""
+    layer = kind.__new__(kind)
+    base = keras.Model if issubclass(kind, keras.Model) else keras.Layer
+    base.__init__(layer, **{name: frame[name] for name in ("name", "dtype", "autocast")})
+    for name in ("activity_regularizer", "trainable", "supports_masking", "supports_jit"):
+        setattr(layer, name, frame[name])
+    for weight in frame["weights"]:
+        # All in one list, so that they keep their order.
+        added = layer.add_weight(initializer="zeros", **{**weight, "trainable": True})
+        added.trainable = weight["trainable"]
+    internals.set_built_shapes(layer, frame["shapes"])
+    return layer
+
+
+def is_all_users(layer: keras.Layer) -> bool:
+    """Whether it is the user's class, with none of Keras's above it but `Layer` or `Model`."""
+    base = next(filter(origins.is_library, type(layer).__mro__))
+    return base is not type(layer) and base in (keras.Layer, keras.Model)
 
 
 def _copy_vocabularies(source: keras.Layer, target: keras.Layer) -> None:
@@ -159,16 +242,15 @@ def _copy_vocabularies(source: keras.Layer, target: keras.Layer) -> None:
             copy.load_assets(folder)
 
 
-def own_objects(layer: keras.Layer) -> dict[str, Any]:
-    """The user's classes, activations, initializers and the like that a layer's config names."""
+def own_objects(model: keras.Layer) -> dict[str, Any]:
+    """The user's classes, activations, initializers and the like that a config may name."""
     objects = {}
-    for value in [layer, *vars(layer).values()]:
-        named = type(value) if hasattr(value, "get_config") else value
-        if callable(named) and hasattr(named, "__name__") and not is_stock(named):
-            objects[named.__name__] = named
+    for layer in internals.all_layers(model):
+        for held in [layer, *vars(layer).values()]:
+            for value in held if isinstance(held, list | tuple) else [held]:
+                named = type(value) if hasattr(value, "get_config") else value
+                if callable(named) and hasattr(named, "__name__") and not origins.is_stock(named):
+                    objects[named.__name__] = objects[keras.saving.get_registered_name(named)] = (
+                        named
+                    )
     return objects
-
-
-def is_stock(definition: Any) -> bool:
-    """Whether a class or function is Keras's own."""
-    return (getattr(definition, "__module__", None) or "keras").split(".")[0] == "keras"

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras.src.backend.common import AutocastScope, masking
 
-from keras_snapshot.ground import copying, internals
+from keras_snapshot.ground import internals, origins
 
 
 def calls(model: keras.Model) -> Iterator[tuple[Any, tuple[Any, ...], dict[str, Any], list[Any]]]:
@@ -23,8 +23,8 @@ def is_transparent(layer: Any) -> bool:
     return (
         isinstance(layer, keras.Model)
         and internals.graph_of(layer) is not None
-        and copying.is_stock(type(layer).call)
-        and copying.is_stock(type(layer).__call__)
+        and origins.is_stock(type(layer).call)
+        and origins.is_stock(type(layer).__call__)
         and layer.activity_regularizer is None
         # Releases of Keras differ on whether a recorded `training=True` holds at inference.
         and not any(options.get("training") for _, _, options, _ in calls(layer))
@@ -68,11 +68,6 @@ def entry_settings(model: keras.Model) -> str:
 
 def takes_training(operation: Any) -> bool:
     return bool(getattr(operation, "_call_has_training_arg", False))
-
-
-def forget_calls(layer: keras.Layer) -> None:
-    """Cut a layer loose from the graphs that it is in, so that it does not keep them alive."""
-    layer._inbound_nodes, layer._outbound_nodes = [], []
 
 
 def without_autocast() -> Any:

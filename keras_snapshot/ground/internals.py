@@ -1,10 +1,15 @@
 """The private names of Keras objects that the package relies on, for want of public ones."""
 
 import contextlib
+import dis
+import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import keras
+
+from keras_snapshot.ground import origins
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
@@ -24,6 +29,34 @@ def graph_of(model: Any) -> Any:
     return model if isinstance(model, keras.Function) else getattr(model, "_functional", None)
 
 
+def inner_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """The layers that `layer` itself holds, in the order that it came by them."""
+    twin = getattr(layer, "_functional", None)
+    inner = (one for one in layer._layers if one is not twin)
+    return [one for one in inner if not isinstance(one, keras.layers.InputLayer)]
+
+
+def adopt(layer: keras.Layer, inner: keras.Layer) -> None:
+    """Make `inner` the next of the `inner_layers`, before any attribute holds it."""
+    layer._tracker.track(inner)
+
+
+def unmerged_weight(layer: keras.Layer, name: str) -> keras.Variable:
+    """The kernel or the embeddings of a layer, without what LoRA adds."""
+    return getattr(layer, f"_{name}")
+
+
+def dequantized(layer: keras.Layer) -> Any:
+    """The real kernel that a layer's integers stand for, or `None` if this Keras cannot say."""
+    weight = getattr(layer, "_quantized_weight", lambda: None)()
+    return weight and weight.dequantize("float32")
+
+
+def own_metrics(model: keras.Model) -> list[keras.Metric]:
+    """The metrics that are attributes of `model`, and were not given to `compile`."""
+    return list(model._metrics)
+
+
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     """The weights of `layer` that belong to no layer inside it, in the order that Keras saves."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
@@ -37,16 +70,52 @@ def own_attributes(instance: Any) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if not name.startswith(bookkeeping)}
 
 
-def mark_built_like(copy: keras.Layer, layer: keras.Layer) -> None:
-    """Give `copy` the shapes that `layer` was built for, without which it reloads empty."""
-    copy.built = layer.built
-    vars(copy)["_build_shapes_dict"] = layer._build_shapes_dict
+def users_attributes(layer: keras.Layer) -> dict[str, Any]:
+    """The attributes that the user's code, and not Keras's, has put on a layer."""
+    kind: Any = type(layer)
+    theirs = _kerass_attributes(kind)
+    return {
+        name: value
+        for name, value in own_attributes(layer).items()
+        if name not in theirs and not inspect.isroutine(getattr(kind, name, None))
+    }
+
+
+@functools.cache
+def _kerass_attributes(kind: type) -> frozenset[str]:
+    # A bare model has those that the backend sets, and the code of Keras's classes has the rest.
+    names = {*vars(keras.Model(name="bare")), "history", "_initial_epoch", "stop_training"}
+    for parent in filter(origins.is_library, kind.__mro__):
+        names |= _assigned_in(parent)
+    return frozenset(names)
+
+
+@functools.cache
+def _assigned_in(kind: type) -> set[str]:
+    members = (getattr(one, "fset", one) for one in vars(kind).values())
+    functions = map(inspect.unwrap, filter(inspect.isfunction, members))
+    steps = (step for function in functions for step in dis.get_instructions(function))
+    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
+
+
+def built_shapes(layer: keras.Layer) -> Any:
+    return layer._build_shapes_dict
+
+
+def set_built_shapes(layer: keras.Layer, shapes: Any) -> None:
+    """Say what shapes `layer` was built for, without which it reloads empty."""
+    vars(layer)["_build_shapes_dict"] = shapes
 
 
 def producer(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor], int]:
     """The operation that made a symbolic tensor, its inputs, and which of its outputs this is."""
     operation, node, index = tensor._keras_history
     return operation, operation._inbound_nodes[node].input_tensors, index
+
+
+def forget_calls(layer: keras.Layer) -> None:
+    """Cut a layer loose from the graphs that it is in, so that it does not keep them alive."""
+    layer._inbound_nodes, layer._outbound_nodes = [], []
 
 
 def is_optional(tensor: keras.KerasTensor) -> bool:
@@ -87,9 +156,28 @@ def set_hidden_logits(probabilities: Any, logits: Any) -> None:
     probabilities._keras_logits = logits
 
 
-def loss_arguments(loss: keras.Loss) -> dict[str, Any]:
-    """The options of a built-in loss, which `get_config` may be overridden to hide or refuse."""
-    return dict(getattr(loss, "_fn_kwargs", {}))
+def compute_loss(
+    model: keras.Model, x: Any, y: Any, y_pred: Any, weights: Any, training: Any
+) -> Any:
+    """Call `model.compute_loss`, which may not take `training`."""
+    return model._compute_loss(x, y, y_pred, weights, training)
+
+
+def compiled_as(model: keras.Model, other: keras.Model) -> Any:
+    """A scope in which `model` computes with the loss and the metrics of `other`."""
+    names = ("compiled", "loss", "_compile_loss", "_compile_metrics", "_loss_tracker")
+    return shadowed(model, **{name: getattr(other, name, None) for name in names})
+
+
+def with_loss(model: keras.Model, loss: Any) -> Any:
+    """A scope in which the stock `compute_loss` gives `loss(y, y_pred)`, or 0, and no penalty."""
+    compiled = loss and (lambda y, y_pred, _: keras.ops.mean(loss(y, y_pred)))
+    return shadowed(model, _compile_loss=compiled, _losses_override=[keras.ops.zeros(())])
+
+
+def with_penalties(model: keras.Model, penalties: list[Any]) -> Any:
+    """A scope in which these are `model.losses`."""
+    return shadowed(model, _losses_override=penalties)
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """Labels and sample weights, in the forms that people have them, lined up with an output."""
 
+import contextlib
 from typing import Any
 
 import keras
 import numpy as np
 
+from keras_snapshot.ground import loss_probes, origins
 from keras_snapshot.ground.output_kinds import Output, name_of_path
 from keras_snapshot.ground.probabilities import Array, has_classes, is_sigmoid
 
@@ -50,8 +52,28 @@ def weights_of(weights: Array | None, places: Shape) -> Array:
     return weights
 
 
+def ignored_by(
+    losses: list[loss_probes.Loss], output: Output, shape: loss_probes.Shape
+) -> tuple[float, ...]:
+    """The labels that an output's loss leaves out. `losses` are from `Signature.losses`."""
+    found: list[float] = []
+    for loss in losses:
+        if isinstance(loss, keras.Loss):
+            with contextlib.suppress(Exception):  # A user's `get_config` can fail in any way.
+                found += [float(loss.get_config()["ignore_class"])]
+        # Keras's own say what they ignore, and on some backends pass over any label out of range.
+        if not origins.is_stock(loss):
+            is_softmax = has_classes(output) and not is_sigmoid(output)
+            found += loss_probes.ignored_labels(loss, shape, output.axis if is_softmax else None)
+    return tuple(found)
+
+
+def _are_ignored(labels: Array, ignored: tuple[float, ...]) -> Array:
+    return np.isin(labels, ignored) | (np.isnan(labels) & np.isnan(ignored).any())
+
+
 def targets(
-    labels: Array, weights: Array, output: Output, shape: Shape, ignore_class: int | None
+    labels: Array, weights: Array, output: Output, shape: Shape, ignored: tuple[float, ...]
 ) -> tuple[Array, Array]:
     """What a perfect model would predict, and `weights` less the places that have no label.
 
@@ -60,7 +82,7 @@ def targets(
         weights: From `weights_of`. Where one is 0, the label may be anything.
         output: The output that the labels are for.
         shape: Its shape.
-        ignore_class: A class number that stands for no label.
+        ignored: The class numbers, or the values, that stand for no label.
 
     Returns:
         Targets of shape `(*weights.shape, classes)`, with one "class" for real values.
@@ -71,9 +93,10 @@ def targets(
             return _from_rows(np.moveaxis(labels, output.axis, -1), weights, output)
         if _squeezed(labels.shape) == _squeezed(weights.shape):
             numbers = labels.reshape(weights.shape)
-            weights = weights * (numbers != ignore_class) if ignore_class is not None else weights
+            weights = weights * ~_are_ignored(numbers, ignored)
             return _from_numbers(numbers, weights, output, shape[output.axis]), weights
     elif _squeezed(labels.shape) == _squeezed(shape):
+        weights = weights * ~_are_ignored(labels.reshape(shape), ignored)
         return _from_values(labels.reshape(shape), weights, output), weights
     elif is_sigmoid(output) and _squeezed(labels.shape) == (*_squeezed(shape), 2):
         return _from_rows(labels.reshape(*shape, 2), weights, output)

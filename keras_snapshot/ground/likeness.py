@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_snapshot.ground import copying, internals
+from keras_snapshot.ground import internals, origins, settings
 
 
-def settings(operation: Any) -> str:
+def identity(operation: Any) -> str:
     """The same text for two operations that give the same result from the same weights."""
     is_layer = isinstance(operation, keras.Layer)
     try:
@@ -20,10 +20,10 @@ def settings(operation: Any) -> str:
 
 
 def is_all_settings(operation: Any) -> bool:
-    """Whether `settings` surely says all about it: it is Keras's own, and holds no state."""
+    """Whether `identity` surely says all about it: it is Keras's own, and holds no state."""
     if not isinstance(operation, keras.Layer):
-        return copying.is_stock(type(operation))
-    is_stock = all(copying.is_stock(type(inner)) for inner in internals.all_layers(operation))
+        return origins.is_stock(type(operation))
+    is_stock = all(origins.is_stock(type(inner)) for inner in internals.all_layers(operation))
     return is_stock and not (operation.weights or lookups(operation))
 
 
@@ -33,7 +33,8 @@ def are_identical(one: keras.Layer, other: keras.Layer, built_alike: bool) -> bo
         return False
     return (
         all(map(_are_equal, one.weights, other.weights))
-        and (built_alike or settings(one) == settings(other))
+        and (built_alike or identity(one) == identity(other))
+        and settings.of(one) == settings.of(other)
         and _vocabularies(one) == _vocabularies(other)
     )
 
@@ -61,10 +62,11 @@ def _config(part: Any) -> Any:
     if isinstance(part, keras.layers.Lambda):
         return [_function(part._function), functions, part.arguments, part.dtype_policy.name]
     config = {key: value for key, value in part.get_config().items() if not _is_ignored(key)}
-    if copying.is_stock(type(part)):
+    if origins.is_stock(type(part)):
         return [{**config, "seed": None}, functions]
     # A user's `get_config` may leave out what its constructor was given.
-    data = {key: own for key, own in public.items() if not (callable(own) or _holds_layers(own))}
+    held = {**public, **(internals.users_attributes(part) if isinstance(part, keras.Layer) else {})}
+    data = {key: own for key, own in held.items() if not (callable(own) or _holds_layers(own))}
     return [config, functions, data]
 
 
@@ -77,7 +79,7 @@ def _function(function: Any) -> Any:
 
 
 def _is_users_function(value: Any) -> bool:
-    return callable(value) and not hasattr(value, "get_config") and not copying.is_stock(value)
+    return callable(value) and not hasattr(value, "get_config") and not origins.is_stock(value)
 
 
 def _is_ignored(key: str) -> bool:

@@ -1,12 +1,13 @@
 """A model's loss and metrics, carried over to its ensemble."""
 
+import contextlib
 import json
 import warnings
 from typing import Any
 
 import keras
 
-from keras_snapshot.ground import internals, nests
+from keras_snapshot.ground import internals, nests, origins
 
 _METRICS = ("metrics", "weighted_metrics")
 _ARGUMENTS = ("loss", "loss_weights", *_METRICS, "run_eagerly", "jit_compile")
@@ -24,6 +25,27 @@ def of_model(model: keras.Model) -> dict[str, Any]:
     """The arguments of `compile` that `evaluate` depends on; empty for an uncompiled model."""
     arguments = internals.compile_arguments(model)
     return {name: arguments[name] for name in _ARGUMENTS if name in arguments}
+
+
+def has_loss(model: keras.Model) -> bool:
+    """Whether `model` was compiled with a loss, or computes one in a method of its own."""
+    return model.compiled and (model.loss is not None or origins.overrides(model, "compute_loss"))
+
+
+def as_function(loss: Any) -> Any:
+    """One output's loss as Keras would call it, or `None` if there is none."""
+    if isinstance(loss, str) and loss.lower() in ("crossentropy", "ce"):
+        return _any_crossentropy
+    try:
+        return None if loss is None else keras.losses.get(loss)
+    except (TypeError, ValueError):  # Keras says so at the first step.
+        return None
+
+
+def _any_crossentropy(y_true: Any, y_pred: Any) -> Any:
+    if y_pred.shape[-1] == 1:
+        return keras.losses.binary_crossentropy(y_true, y_pred)
+    return keras.losses.categorical_crossentropy(y_true, y_pred)
 
 
 def with_fresh_metrics(objectives: dict[str, Any]) -> dict[str, Any]:
@@ -47,6 +69,8 @@ def json_of_keras_config(config: dict[str, Any]) -> dict[str, Any]:
     """What `to_json` gives, from the `compile_config` of a file that Keras has saved."""
 
     def nest(value: Any) -> dict[str, Any]:
+        if isinstance(value, str) and not _is_built_in(value):  # A function, in an `.h5` file.
+            return {"leaf": {"name": value}}
         if isinstance(value, list):
             return {"list": list(map(nest, value))}
         if not isinstance(value, dict):
@@ -55,9 +79,9 @@ def json_of_keras_config(config: dict[str, Any]) -> dict[str, Any]:
             return {"dict": {key: nest(entry) for key, entry in value.items()}}
         kind, inner = value["class_name"], value.get("config", {})
         if kind == "__tuple__":
-            return {"tuple": list(map(nest, inner["value"]))}
+            return {"tuple": list(map(nest, value.get("items") or inner["value"]))}
         name = inner.split(">")[-1] if isinstance(inner, str) else kind
-        return {"leaf": {"name": name, "keras": value}}
+        return {"leaf": {"name": name, "keras": _with_module(value)}}
 
     return {name: nest(config.get(name)) for name in ("loss", "loss_weights", *_METRICS) if config}
 
@@ -99,6 +123,23 @@ def _decode(leaf: dict[str, Any]) -> Any:
         return keras.saving.deserialize_keras_object(leaf["keras"])
     except Exception:
         return keras.saving.get_registered_object(leaf["name"]) or _Missing(leaf["name"])
+
+
+def _is_built_in(name: str) -> bool:
+    if keras.saving.get_registered_object(name):
+        return False
+    with contextlib.suppress(ValueError):
+        return name in ("accuracy", "acc") or bool(as_function(name) or keras.metrics.get(name))
+    return False
+
+
+def _with_module(config: dict[str, Any]) -> dict[str, Any]:
+    """An `.h5` file names a class without saying where it is."""
+    if "module" in config:
+        return config
+    name = config["class_name"]
+    modules = (f"keras.{one}" for one in ("losses", "metrics") if name in vars(getattr(keras, one)))
+    return {**config, "module": next(modules, None), "registered_name": name}
 
 
 def _missing(nest: Any) -> str:

@@ -1,26 +1,39 @@
 """What kind of thing each output of a model is, which decides how members are averaged."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import keras
 
-from keras_snapshot.ground import internals
+from keras_snapshot.ground import internals, loss_probes, origins
+from keras_snapshot.ground.loss_probes import Loss
 
 KINDS = ("softmax", "sigmoid", "softmax_logits", "sigmoid_logits", "values")
 
-_ACTIVATIONS = {"softmax": "softmax", "sigmoid": "sigmoid", "log_softmax": "softmax_logits"}
+_ACTIVATIONS = {
+    keras.activations.softmax: "softmax",
+    keras.activations.sigmoid: "sigmoid",
+    keras.activations.log_softmax: "softmax_logits",
+}
 _OPERATIONS = {"Softmax": "softmax", "Sigmoid": "sigmoid", "LogSoftmax": "softmax_logits"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """One output of a model. Its `kind` is `None` while nothing has said what it is."""
+    """One output of a model.
+
+    Attributes:
+        kind: `None` while nothing has said what it is.
+        axis: Of the classes, for the softmax kinds.
+        shape: If it is known. It is not saved.
+        is_settled: Whether a loss can no longer change `kind`.
+    """
 
     name: str
     kind: str | None = None
-    axis: int = -1  # Of the classes, for the softmax kinds.
+    axis: int = -1
+    shape: tuple[int | None, ...] = dataclasses.field(default=(None, 3), compare=False)
+    is_settled: bool = dataclasses.field(default=False, compare=False)
 
 
 def check_kinds(output_kinds: Any) -> Any:
@@ -45,18 +58,28 @@ def with_stated_kinds(outputs: list[Output], output_kinds: Any) -> list[Output]:
             f"names, or list a kind for each. Received: {output_kinds!r}."
         )
     return [
-        dataclasses.replace(output, kind=kind or output.kind)
+        dataclasses.replace(output, kind=kind, is_settled=True) if kind else output
         for output, kind in zip(outputs, for_each_output(output_kinds, names), strict=True)
     ]
 
 
-def with_kinds_of_loss(outputs: list[Output], loss: Any) -> list[Output]:
-    """Fill in the kinds that are still unknown from the loss of each output."""
-    losses = for_each_output(loss, [output.name for output in outputs])
-    return [
-        output if output.kind or own is None else Output(output.name, *_kind_of_loss(own))
-        for output, own in zip(outputs, losses, strict=True)
-    ]
+def with_kinds_of_loss(outputs: list[Output], losses: list[list[Loss]]) -> list[Output]:
+    """Settle the kinds by how each output's loss behaves: the first of its `losses` that runs."""
+
+    def settled(output: Output, candidates: list[Loss]) -> Output:
+        if output.is_settled or not candidates or output.kind not in (None, "sigmoid"):
+            return output
+        if output.kind:
+            is_value = any(loss_probes.is_distance(one, output.shape) for one in candidates)
+            kind = "values" if is_value else "sigmoid"
+            return dataclasses.replace(output, kind=kind, is_settled=True)
+        for loss in candidates:
+            found, axis = loss_probes.kind_of(loss, output.shape)
+            if found:
+                return dataclasses.replace(output, kind=found, axis=axis, is_settled=True)
+        return output
+
+    return [settled(*pair) for pair in zip(outputs, losses, strict=True)]
 
 
 def kind_of_activation(tensor: keras.KerasTensor) -> tuple[str | None, int]:
@@ -66,39 +89,24 @@ def kind_of_activation(tensor: keras.KerasTensor) -> tuple[str | None, int]:
         operation = operation.layer
     if (graph := internals.graph_of(operation)) is not None:
         return kind_of_activation(graph.outputs[index])
-    activation = getattr(getattr(operation, "activation", None), "__name__", "")
+    if not origins.is_library(type(operation).call):  # It may do anything after its activation.
+        return None, -1
+    activation = getattr(operation, "activation", None)
     if _changes_no_value(operation, activation):
         return kind_of_activation(inputs[0])
     kind = _OPERATIONS.get(type(operation).__name__)
     axis = getattr(operation, "axis", -1) if kind else -1
     if not isinstance(axis, int):  # A softmax over several axes gives no one distribution a row.
         return "values", -1
-    return kind or _ACTIVATIONS.get(activation), axis
+    return kind or next((_ACTIVATIONS[f] for f in _ACTIVATIONS if f is activation), None), axis
 
 
-def _changes_no_value(operation: Any, activation: str) -> bool:
+def _changes_no_value(operation: Any, activation: Any) -> bool:
     if isinstance(operation, keras.layers.Activation):
-        return activation == "linear"
+        return activation is keras.activations.linear
     return isinstance(operation, keras.layers.Identity | keras.layers.Dropout) or (
         type(operation).__name__ == "Cast"
     )
-
-
-def _kind_of_loss(loss: Any) -> tuple[str, int]:
-    if isinstance(loss, functools.partial):
-        settings, labels = loss.keywords, [getattr(loss.func, "__name__", "")]
-    elif isinstance(loss, keras.Loss):
-        settings = {**internals.loss_arguments(loss), **vars(loss)}
-        labels = [parent.__name__ for parent in type(loss).__mro__]
-    else:
-        settings, labels = {}, [getattr(loss, "__name__", str(loss))]
-    label = " ".join(labels).lower()
-    from_logits = bool(settings.get("from_logits"))
-    if "binary" in label and (from_logits or "crossentropy" in label):
-        return "sigmoid_logits" if from_logits else "sigmoid", -1
-    if from_logits or ("categorical" in label and "crossentropy" in label):
-        return "softmax_logits" if from_logits else "softmax", settings.get("axis", -1)
-    return "values", -1
 
 
 def for_each_output(setting: Any, names: list[str]) -> list[Any]:

@@ -12,13 +12,20 @@ def image_converter(model: keras.Model) -> keras.Layer | None:
     preprocessor = getattr(model, "preprocessor", None)
     converter = getattr(preprocessor, "image_converter", preprocessor)
     takes_images = hasattr(converter, "image_size") and len(model.inputs) == 1
-    if converter is not None and not takes_images:
+    if preprocessor is not None and not takes_images and _does_something(preprocessor):
         raise ValueError(
             f"An ensemble cannot hold the {type(preprocessor).__name__} of '{model.name}', which "
             "runs outside the model. Build the model with preprocessor=None, and apply the "
             "preprocessor to the data yourself."
         )
     return converter
+
+
+def _does_something(preprocessor: keras.Layer) -> bool:
+    """A text preprocessor has an `image_converter` too, which is `None`."""
+    parts = ("image_converter", "tokenizer", "audio_converter")
+    held = [getattr(preprocessor, name) for name in parts if hasattr(preprocessor, name)]
+    return not held or any(part is not None for part in held)
 
 
 def self_contained(model: keras.Model) -> keras.Model:

@@ -45,7 +45,7 @@ class MemberOutputs:
     Attributes:
         values: `(members, samples, ...)`.
         mask: Keras's mask of the output, if it has one.
-        ignore_class: The label that the output's loss leaves out, if there is one.
+        ignored: The labels that the output's loss leaves out.
     """
 
     output: Output
@@ -53,7 +53,7 @@ class MemberOutputs:
     labels: Array | None = None
     weights: Array | None = None
     mask: Array | None = None
-    ignore_class: int | None = None
+    ignored: tuple[float, ...] = ()
 
     def predictions(self) -> Iterator[Predictions]:
         """The batch in parts, so that the work on it takes little more memory than it does."""
@@ -82,7 +82,7 @@ class MemberOutputs:
         weights, targets = weights * mask, None
         if self.labels is not None:
             targets, weights = labels.targets(
-                self.labels[rows], weights, output, given.shape[1:], self.ignore_class
+                self.labels[rows], weights, output, given.shape[1:], self.ignored
             )
             targets = targets.reshape(places[0], -1, classes)
         _check_and_fill(values, weights, output)
@@ -92,11 +92,18 @@ class MemberOutputs:
 
 def predictions_of(batches: Iterable[MemberOutputs]) -> Iterator[Predictions]:
     """The predictions of a whole pass, part by part."""
-    counts = False
+    counts, may_be_logits = False, True
     for batch in batches:
         for part in batch.predictions():
             counts = counts or bool(part.weights.any())
+            may_be_logits = may_be_logits and _may_be_logits(part)
             yield part
+    if counts and may_be_logits:
+        raise ValueError(
+            f"Every label of the output '{part.output.name}' is 0 or 1, and neither an activation "
+            "nor a loss says whether it gives logits or real values. Call `compile` on the "
+            "ensemble with its loss, or pass `output_kinds` when you make it."
+        )
     if not counts:
         raise ValueError("No sample counts: each has a weight of 0, is masked, or has no label.")
 
@@ -113,6 +120,11 @@ def held(parts: Iterable[Part]) -> list[Part]:
             )
         kept.append(part)
     return kept
+
+
+def _may_be_logits(part: Predictions) -> bool:
+    is_unknown = part.output.kind is None and part.targets is not None
+    return is_unknown and bool(np.isin(part.targets, (0, 1)).all())
 
 
 def _check_and_fill(values: Array, weights: Array, output: Output) -> None:

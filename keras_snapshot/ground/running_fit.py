@@ -17,13 +17,31 @@ class RunningFit:
         self._frame = frame
         self._model, self._iterator = names["self"], names["epoch_iterator"]
         self._initial_epoch: int = names["initial_epoch"]
-        # The list that it calls them from. That is not there yet in `set_model`.
-        self.callbacks: list[keras.callbacks.Callback] = getattr(
-            names["callbacks"], "callbacks", []
-        )
+        self._list = names["callbacks"]  # In `set_model` this may still be the user's own.
         self.epochs: int = names["epochs"]
         self.steps_per_epoch: int | None = self._iterator.num_batches
         self.data_batches: int | None = self._iterator.data_adapter.num_batches
+
+    @property
+    def model(self) -> keras.Model:
+        return self._model
+
+    @property
+    def callbacks(self) -> list[keras.callbacks.Callback]:
+        """In the order that they are called, with those inside any `CallbackList`."""
+        return [callback for _, callback in _within(self._list) if not _is_list(callback)]
+
+    def replace(self, old: keras.callbacks.Callback, new: keras.callbacks.Callback) -> None:
+        for holder, callback in list(_within(self._list)):
+            if callback is old:
+                holder.callbacks[holder.callbacks.index(old)] = new
+
+    def move_to_front(self, callback: keras.callbacks.Callback) -> None:
+        """From a hook of `callback`, have it get the later ones first."""
+        for holder, found in list(_within(self._list)):
+            if found is callback:
+                holder.callbacks.insert(0, holder.callbacks.pop(holder.callbacks.index(found)))
+                self.move_to_front(holder)
 
     def is_running(self) -> bool:
         """Whether the call has neither returned nor raised. Any thread may ask."""
@@ -34,24 +52,29 @@ class RunningFit:
             return True
         return False
 
-    def after_train_begin(self, task: Callable[[], None]) -> None:
-        """From `on_train_begin`, have `task` run once every callback has had that hook."""
+    def after_all(self, hook: str, task: Callable[[], None]) -> None:
+        """From within `hook`, have `task` run once every callback has had that hook."""
 
         def once(_: Any) -> None:
-            self.callbacks.remove(last)
-            task()
+            if self.is_running():  # A `CallbackList` may outlast a fit that failed.
+                self._list.callbacks.remove(last)
+                task()
 
-        last = keras.callbacks.LambdaCallback(on_train_begin=once)
-        self.callbacks.append(last)
+        last = keras.callbacks.LambdaCallback(**{hook: once})
+        self._list.callbacks.append(last)
 
     @property
     def first_epoch(self) -> int:
         """The epoch that the call will begin with, which a restore overrules."""
         return self._model._initial_epoch or self._initial_epoch
 
+    def begin_with(self, epoch: int) -> None:
+        """Before the first epoch, overrule `initial_epoch`, as a restore does."""
+        self._model._initial_epoch = epoch
+
     def begin_at(self, epoch: int, skipped_executions: int) -> None:
         """Before the first epoch, move the start to a point within `epoch`."""
-        self._model._initial_epoch = epoch
+        self.begin_with(epoch)
         iterator = self._iterator
         batches = _items_per_execution(iterator)
 
@@ -83,6 +106,17 @@ def fit_frame() -> types.FrameType | None:
     ):
         frame = frame.f_back
     return frame
+
+
+def _is_list(callback: Any) -> bool:
+    return isinstance(callback, keras.callbacks.CallbackList)
+
+
+def _within(holder: Any) -> Iterator[tuple[Any, keras.callbacks.Callback]]:
+    """Each callback at any depth, with the `CallbackList` that holds it."""
+    for callback in holder.callbacks if _is_list(holder) else ():
+        yield holder, callback
+        yield from _within(callback)
 
 
 def _items_per_execution(iterator: Any) -> int:

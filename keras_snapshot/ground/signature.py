@@ -9,9 +9,11 @@ from typing import Any, Self
 import keras
 import numpy as np
 
-from keras_snapshot.ground import internals, nests
+from keras_snapshot.ground import internals, nests, objectives, origins
+from keras_snapshot.ground.loss_probes import Loss
 from keras_snapshot.ground.output_kinds import (
     Output,
+    for_each_output,
     kind_of_activation,
     name_of_path,
     with_kinds_of_loss,
@@ -44,30 +46,53 @@ class Signature:
         """Describe a model for which `is_graph` holds."""
         graph = internals.graph_of(model)
         inputs = _describe(graph.input, _names(graph.input, _layer_name))
-        outputs = [Output(name) for name in _names(graph.output, _layer_name)]
+        outputs = _outputs(graph.output, _layer_name)
         return cls(inputs, outputs).with_activations(_activations(graph.output))
 
     @classmethod
     def of_call(cls, inputs: Any, outputs: Any) -> Self:
         """Describe a subclassed model by the tensors of one call."""
-        names = _names(outputs, lambda index, _: f"output_{index}")
-        return cls(describe_inputs(inputs), [Output(name) for name in names])
+        return cls(describe_inputs(inputs), _outputs(outputs, lambda index, _: f"output_{index}"))
 
     def with_activations(self, activations: Activations | None) -> Self:
         if activations is None or len(activations) != len(self.outputs):
             return self
         pairs = zip(self.outputs, activations, strict=True)
-        return type(self)(self.inputs, [Output(output.name, *found) for output, found in pairs])
-
-    def with_kinds(self, loss: Any = None, output_kinds: Any = None) -> Self:
-        """Take the kinds that are unknown from `loss`, and then those of `output_kinds`."""
-        outputs = with_stated_kinds(with_kinds_of_loss(self.outputs, loss), output_kinds)
+        outputs = [dataclasses.replace(one, kind=kind, axis=axis) for one, (kind, axis) in pairs]
         return type(self)(self.inputs, outputs)
+
+    def with_kinds(self, model: Any = None, loss: Any = None, output_kinds: Any = None) -> Self:
+        """Take the kinds of `output_kinds`, and settle the others by `loss`.
+
+        If `model` has a `compute_loss` of its own, that comes first.
+        """
+        stated = with_stated_kinds(self.outputs, output_kinds)
+        # Where an output has several axes, only the loss can say which holds the classes.
+        asked = [
+            one if one.shape[2:] else own for one, own in zip(self.outputs, stated, strict=True)
+        ]
+        outputs = with_kinds_of_loss(asked, self.losses(model, loss))
+        return type(self)(self.inputs, with_stated_kinds(outputs, output_kinds))
+
+    def losses(self, model: Any, loss: Any) -> list[list[Loss]]:
+        """For each output, the functions of labels and predictions that may be its loss."""
+        each = for_each_output(loss, [output.name for output in self.outputs])
+        given = [objectives.as_function(one) for one in each]
+        found = [[] if one is None else [one] for one in given]
+
+        def own_method(y: Any, y_pred: Any) -> Any:
+            with internals.with_loss(model, given[0]):
+                x = example(self.inputs, len(y_pred))
+                return internals.compute_loss(model, x, y, y_pred, None, False)
+
+        if len(found) == 1 and origins.overrides(model, "compute_loss"):
+            found[0].insert(0, own_method)
+        return found
 
     def to_json(self) -> dict[str, Any]:
         return {
             "inputs": nests.to_json(self.inputs, dataclasses.asdict),
-            "outputs": [dataclasses.asdict(output) for output in self.outputs],
+            "outputs": [{"name": o.name, "kind": o.kind, "axis": o.axis} for o in self.outputs],
         }
 
     @classmethod
@@ -75,7 +100,8 @@ class Signature:
         inputs = nests.from_json(
             data["inputs"], lambda leaf: Input(leaf["name"], tuple(leaf["shape"]), leaf["dtype"])
         )
-        return cls(inputs, [Output(**output) for output in data["outputs"]])
+        outputs = [Output(**one, is_settled=bool(one["kind"])) for one in data["outputs"]]
+        return cls(inputs, outputs)
 
 
 def is_graph(model: keras.Model) -> bool:
@@ -121,15 +147,19 @@ def placeholders(inputs: Any) -> Any:
     return map_inputs(lambda one: keras.Input(batch_shape=one.shape, dtype=one.dtype), inputs)
 
 
-def example(inputs: Any) -> Any:
-    """A batch of zeros, or of empty strings, for `inputs`."""
+def example(inputs: Any, rows: int = 2) -> Any:
+    """A batch for `inputs`, the same at each call: numbers from 0 to 1, or empty strings."""
+    generator = np.random.default_rng(0)
 
-    def blank(one: Any) -> Any:
-        shape = (2, *(side or _ANY_LENGTH for side in one.shape[1:]))
-        is_text = one.dtype == "string"
-        return keras.ops.convert_to_tensor(np.full(shape, "" if is_text else 0), one.dtype)
+    def made_up(one: Any) -> Any:
+        shape = (rows, *(side or _ANY_LENGTH for side in one.shape[1:]))
+        if one.dtype == "string":
+            return keras.ops.convert_to_tensor(np.full(shape, ""), one.dtype)
+        values = generator.random(shape, np.float32)
+        is_real = keras.backend.is_float_dtype(one.dtype)
+        return keras.ops.cast(values if is_real else values.round(), one.dtype)
 
-    return map_inputs(blank, inputs)
+    return map_inputs(made_up, inputs)
 
 
 def map_inputs(function: Callable[[Any], Any], inputs: Any) -> Any:
@@ -154,6 +184,14 @@ def watching_calls(model: keras.Model, report: Callable[[Signature], None]) -> I
 
 def _activations(tensors: Any) -> Activations:
     return [kind_of_activation(tensor) for tensor in keras.tree.flatten(tensors)]
+
+
+def _outputs(tensors: Any, default: Callable[[int, Any], str]) -> list[Output]:
+    shapes = [getattr(one, "shape", ()) for one in keras.tree.flatten(tensors)]
+    known = [tuple(side if isinstance(side, int) else None for side in one or ()) for one in shapes]
+    return [
+        Output(name, shape=one) for name, one in zip(_names(tensors, default), known, strict=True)
+    ]
 
 
 def _layer_name(_: int, tensor: keras.KerasTensor) -> str:

@@ -25,6 +25,15 @@ def combined(values: list[Any], shares: Sequence[float], output: Output, tempera
     return graphs.with_mask(result, graphs.mask_of(values[-1]))
 
 
+def plain_mean(results: list[Any], shares: Sequence[float]) -> Any:
+    """The mean, or the vote, of each tensor in the members' `results`, whatever it stands for."""
+
+    def of_tensor(*values: Any) -> Any:
+        return combined(list(map(ops.convert_to_tensor, values)), shares, Output("", "values"), 1)
+
+    return keras.tree.map_structure(of_tensor, *results)
+
+
 def as_logits(value: Any, output: Output) -> Any:
     """The logits of an output that has classes. Those of probabilities are finite."""
     near_zero, near_one = probabilities.floors(keras.backend.standardize_dtype(value.dtype))
@@ -39,12 +48,17 @@ def as_logits(value: Any, output: Output) -> Any:
 
 def log_probabilities(value: Any, output: Output, temperature: float = 1.0) -> Any:
     """Of an output that has classes: with those last, and two of them for a sigmoid."""
-    logits = as_logits(value, output) / temperature
+    logits = finite(as_logits(value, output)) / temperature
     if probabilities.is_sigmoid(output):
         logs = ops.log_sigmoid(ops.stack([-logits, logits], axis=-1))
     else:
         logs = ops.log_softmax(ops.moveaxis(logits, output.axis, -1), axis=-1)
     return ops.maximum(logs, _LOG_OF_NOTHING)
+
+
+def finite(logits: Any) -> Any:
+    """`logits` with a finite number for each infinite one, whose gradient would be NaN."""
+    return ops.where(ops.isinf(logits), ops.sign(logits) * -_LOG_OF_NOTHING, logits)
 
 
 def mean_of(
@@ -98,6 +112,8 @@ def _logits_of_mean(logits: list[Any], shares: Sequence[float], output: Output) 
     log_shares = by_member([math.log(share) for share in shares], stacked, stacked.dtype)
 
     def log_mean(logs: Any) -> Any:
+        if len(logits) == 1:  # Which also spares a class that is ruled out a gradient of NaN.
+            return logs[0]
         return ops.logsumexp(logs + log_shares, axis=0)
 
     if not probabilities.is_sigmoid(output):

@@ -8,7 +8,8 @@ from typing import Any
 
 import keras
 
-from keras_snapshot.ground import graphs, internals, likeness
+from keras_snapshot.ground import graphs, internals, likeness, signature
+from keras_snapshot.models import randomness
 
 Values = dict[int, Any]  # By slot.
 
@@ -29,6 +30,7 @@ class Step:
     kwargs: dict[str, Any]
     outputs: list[Slot]
     is_whole: bool = False  # Whether its one slot takes the result as it is nested.
+    is_random: Callable[[], bool] = bool  # It takes a trial to tell.
 
     def run(self, values: Values) -> None:
         result = self.function(*filled(self.args, values), **filled(self.kwargs, values))
@@ -107,7 +109,10 @@ class _Tracer:
         if not graphs.is_transparent(member):
             call = functools.partial(_call_whole, member)
             step = Step(member, call, (inputs, mask), {}, [], is_whole=True)
-            return Path(self._taken, self._take(step, id(member), 1)[0])
+            step.is_random = lambda: randomness.is_random(
+                member, [signature.guessed_inputs(member)], {}
+            )
+            return Path(self._taken, self._take(step, object(), 1)[0])
         outputs = self._through(member, inputs, mask)
         nest = keras.tree.pack_sequence_as(internals.graph_of(member).output, outputs)
         is_single = isinstance(nest, list | tuple) and len(nest) == 1
@@ -122,8 +127,8 @@ class _Tracer:
         def slot_of(leaf: Any) -> Any:
             return slots[id(leaf)] if isinstance(leaf, keras.KerasTensor) else leaf
 
-        for operation, *symbolic, tensors in graphs.calls(model):
-            args, kwargs = keras.tree.map_structure(slot_of, symbolic)
+        for operation, given, options, tensors in graphs.calls(model):
+            args, kwargs = keras.tree.map_structure(slot_of, [given, options])
             plain = len(args) == 1 and set(kwargs) <= {"training", "mask"}
             if plain and graphs.is_transparent(operation):
                 outputs = self._through(operation, args[0], kwargs.get("mask"))
@@ -132,6 +137,7 @@ class _Tracer:
                     {**kwargs, "training": False} if graphs.takes_training(operation) else kwargs
                 )
                 step = Step(operation, operation, tuple(args), dict(kwargs), [])
+                step.is_random = functools.partial(randomness.is_random, operation, given, options)
                 outputs = self._take(step, _identity(operation), len(tensors))
             slots.update(zip(map(id, tensors), outputs, strict=True))
         return [slots[id(tensor)] for tensor in graph.outputs]
@@ -139,7 +145,9 @@ class _Tracer:
     def _take(self, step: Step, identity: Any, count: int) -> list[Slot]:
         key = identity, described_arguments(step, self._names)
         self._repeats[key] += 1  # What one member does twice may differ, if it is random.
-        if (known := self._steps.setdefault((key, self._repeats[key]), step)) is step:
+        known = self._steps.setdefault((key, self._repeats[key]), step)
+        if known is step or known.is_random():  # Each member makes its own draws.
+            known = step
             step.outputs = [Slot(len(self._names) + index) for index in range(count)]
             self._names.update({slot: f"<slot {slot}>" for slot in step.outputs})
         self._taken.append(known)
@@ -150,7 +158,7 @@ def _identity(operation: Any) -> Any:
     has_penalty = getattr(operation, "activity_regularizer", None) is not None
     if has_penalty or not likeness.is_all_settings(operation):
         return id(operation)
-    return likeness.settings(operation)
+    return likeness.identity(operation)
 
 
 def _call_whole(member: keras.Model, inputs: Any, mask: Any) -> Any:

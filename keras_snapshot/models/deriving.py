@@ -37,14 +37,14 @@ def derive(
         views=[ensemble.views[index] for index in kept],
         output_kinds=notes.output_kinds,
     )
-    if found := objectives.of_model(ensemble):
-        derived.compile(optimizer=None, **objectives.with_fresh_metrics(found))
-    derived.run_eagerly = ensemble.run_eagerly
-    derived.jit_compile = ensemble.jit_compile and derived.supports_jit
     derived._notes.activations, derived._notes.loss_problem = notes.activations, notes.loss_problem
     derived._notes.temperatures = {**notes.temperatures, **(temperatures or {})}
     derived._restore(
         notes.signature.to_json() if notes.signature else None,
         run and {**run, "snapshots": [run["snapshots"][index] for index in kept]},
     )
+    if found := objectives.of_model(ensemble):
+        derived.compile(optimizer=None, **objectives.with_fresh_metrics(found))
+    derived.run_eagerly = ensemble.run_eagerly
+    derived.jit_compile = ensemble.jit_compile and derived.supports_jit
     return derived

@@ -1,11 +1,16 @@
 """Exporting a model. A SavedModel gets the model's own input and output names."""
 
+import contextlib
+import io
 import os
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 
-from keras_snapshot.ground import backend
+from keras_snapshot.ground import backend, files
+from keras_snapshot.ground.backend import portability
 from keras_snapshot.ground.signature import Signature, map_inputs
 
 
@@ -24,10 +29,34 @@ def write(
     """
     input_signature = input_signature or _input_specs(known.inputs)
     output_names = [output.name for output in known.outputs] or None
-    if format == "tf_saved_model":
-        _saved_model(model, filepath, input_signature, output_names, verbose is not False, options)
-    else:
-        keras.Model.export(model, filepath, format, verbose, input_signature, **options)
+    with _replacing(files.expanded(filepath)) as path, portability.for_any_device(model):
+        if format == "tf_saved_model":
+            _saved_model(model, path, input_signature, output_names, verbose is not False, options)
+        else:
+            keras.Model.export(model, path, format, verbose, input_signature, **options)
+
+
+def default_signature(model: keras.Model, inputs: Any) -> Callable[[Any], Any]:
+    """What `tf.saved_model.save` serves, in the form that it has for a functional model."""
+    tf = backend.tensorflow()
+
+    @tf.function(
+        input_signature=[map_inputs(lambda one: tf.TensorSpec(one.shape, one.dtype), inputs)]
+    )
+    def serving_default(inputs: Any) -> Any:
+        with portability.for_any_device(model):
+            return model(inputs, training=False)
+
+    function: Callable[[Any], Any] = serving_default
+    return function
+
+
+@contextlib.contextmanager
+def _replacing(target: str) -> Iterator[str]:
+    """As `files.replacing`, with the name of `target` in what Keras prints."""
+    with files.replacing(target) as draft, contextlib.redirect_stdout(io.StringIO()) as printed:
+        yield draft
+    sys.stdout.write(printed.getvalue().replace(draft, target))
 
 
 def _input_specs(inputs: Any) -> list[Any]:
@@ -41,7 +70,7 @@ def _input_specs(inputs: Any) -> list[Any]:
 
 def _saved_model(
     model: keras.Model,
-    filepath: str | os.PathLike[str],
+    filepath: str,
     input_signature: list[Any],
     output_names: list[str] | None,
     verbose: bool,
@@ -66,4 +95,4 @@ def _saved_model(
     named = tf.function(by_name, input_signature=serve.input_signature, autograph=False)
     named.get_concrete_function()
     archive.add_endpoint("serving_default", named)
-    archive.write_out(os.fspath(filepath), verbose=verbose)
+    archive.write_out(filepath, verbose=verbose)

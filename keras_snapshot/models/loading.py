@@ -1,6 +1,7 @@
 """Loading the snapshots of a run directory, which may be damaged or still be changing."""
 
 import dataclasses
+import functools
 import warnings
 import zipfile
 from collections.abc import Callable, Sequence
@@ -8,11 +9,12 @@ from typing import Any
 
 import keras
 
-from keras_snapshot.ground import arguments, pipelines
+from keras_snapshot.ground import arguments, copying, pipelines, settings
 from keras_snapshot.ground.signature import Signature
 from keras_snapshot.models import rebuilding, tying
 from keras_snapshot.models.rebuilding import ModelSource
 from keras_snapshot.store.manifest import Manifest, ManifestError
+from keras_snapshot.store.plain_data import fields_of
 from keras_snapshot.store.run_directory import DamagedSnapshotError, RunDirectory
 
 _ATTEMPTS = 5
@@ -27,6 +29,18 @@ class LoadedRun:
     members: dict[str, keras.Model] = dataclasses.field(default_factory=dict)  # By file.
     is_pooled: bool = False  # Whether they are of several runs. The manifest is the last one's.
 
+    @functools.cached_property
+    def changed_settings(self) -> dict[str, settings.Settings]:
+        """By file, for the snapshots whose settings are not the run's first."""
+        snapshots = self.manifest.snapshots if self.manifest else []
+        return {one.file: one.settings for one in snapshots if one.settings}
+
+    def rewind(self, member: keras.Model) -> None:
+        """Give `member` the run's first settings, where it may have been left with others."""
+        if self.manifest and (first := self.manifest.settings):
+            keys = set(settings.of(member, users_only=True)).union(*self.changed_settings.values())
+            settings.apply(member, {key: text for key, text in first.items() if key in keys})
+
     def of_members(self, entries: Sequence[Any] | None) -> list[Any] | None:
         """Of one entry for each file, those of the files that were loaded."""
         if entries is None:
@@ -40,9 +54,9 @@ class LoadedRun:
             return None
         return {
             "id": run.run_id,
-            "plan": vars(run.plan),
-            "earlier_plans": list(map(vars, run.earlier_plans)),
-            "snapshots": [vars(one) for one in run.snapshots if one.file in self.members],
+            "plan": fields_of(run.plan),
+            "earlier_plans": list(map(fields_of, run.earlier_plans)),
+            "snapshots": [fields_of(one) for one in run.snapshots if one.file in self.members],
         }
 
 
@@ -151,13 +165,20 @@ class Loader:
 
     def _member(self, run: LoadedRun, file: str) -> keras.Model:
         """A snapshot as a model: from its file alone, or its weights in a copy of `model`."""
-        known = run.manifest.signature if run.manifest else None
+        manifest, shown = run.manifest, self.store.shown(file)
+        known = manifest.signature if manifest else None
         inputs = known and Signature.from_json(known).inputs
-        expected = (run.manifest.architecture if run.manifest else None) or []
+        expected = (manifest.architecture if manifest else None) or []
         with self.store.local_file(file, run.files[file]) as path:
             if self.model is None:
-                shown = self.store.shown(file)
-                return rebuilding.from_file(path, shown, inputs, expected, self.safe_mode)
-            member = rebuilding.new_member(self.model, inputs, expected)
-            rebuilding.load_weights(member, path, list(run.members.values())[-1:])
-            return member
+                with copying.under_policy(manifest.dtype_policy if manifest else None):
+                    member = rebuilding.from_file(path, shown, inputs, self.safe_mode)
+                run.rewind(member)
+                rebuilding.check_rebuilt(member, shown, expected)
+            else:
+                member = rebuilding.new_member(self.model, inputs)
+                run.rewind(member)
+                rebuilding.check_is_model_of_run(member, self.model, expected)
+                rebuilding.load_weights(member, path, list(run.members.values())[-1:])
+        settings.apply(member, run.changed_settings.get(file, {}))
+        return member

@@ -1,6 +1,5 @@
 """What an ensemble and a cascade have in common."""
 
-import contextlib
 import dataclasses
 import json
 import os
@@ -9,20 +8,31 @@ from typing import Any, Self
 
 import keras
 
-from keras_snapshot.ground import copying, internals, objectives, signature
+from keras_snapshot.ground import internals, labels, objectives, origins, probabilities, signature
+from keras_snapshot.ground.backend import steps
 from keras_snapshot.ground.backend.distribution import readable_everywhere
 from keras_snapshot.ground.output_kinds import Output, check_kinds
 from keras_snapshot.ground.signature import Activations, Signature
-from keras_snapshot.models import export, member_configs, tying
+from keras_snapshot.models import (
+    combining,
+    dataflow,
+    export,
+    member_configs,
+    randomness,
+    saving,
+    stand_in,
+    tying,
+)
 from keras_snapshot.models.members import checked_members, checked_shares, checked_views
-from keras_snapshot.models.runner import Runner
+from keras_snapshot.models.runner import Runner, lined_up
+from keras_snapshot.models.stacking import isolated
 
 
 def _as_newest_member(name: str) -> property:
     return property(lambda self: getattr(self.members[-1], name), doc=f"The members' `{name}`.")
 
 
-class MemberModel(keras.Model):
+class MemberModel(saving.SavesMembers):
     """A drop-in for its members, with their inputs, outputs, loss and metrics.
 
     A subclass says how they are run. See `SnapshotEnsemble` for the arguments.
@@ -52,6 +62,8 @@ class MemberModel(keras.Model):
         self._notes = _Notes(check_kinds(output_kinds))
         self.supports_masking = True
         self.built = all(model.built for model in models)
+        if any(map(randomness.may_be_random, models)):
+            dataflow.paths_of(models)  # So that the trials are over before the first call.
         newest = models[-1]
         if found := objectives.of_model(newest):
             self.compile(optimizer=None, **objectives.with_fresh_metrics(found))
@@ -94,7 +106,48 @@ class MemberModel(keras.Model):
         return history
 
     def predict_step(self, *args: Any) -> Any:
-        return readable_everywhere(super().predict_step(*args))
+        if not origins.overrides(self, "predict_step"):
+            return readable_everywhere(super().predict_step(*args))
+        return readable_everywhere(steps.answer(self, "predict_step", self._own_prediction, *args))
+
+    def test_step(self, *args: Any) -> Any:
+        def own_step(data: Any) -> Any:
+            if self._is_called_by("test_step", data):
+                return stand_in.run_step(self._newest(), self, "test_step", data)[0]
+            if not objectives.has_loss(self):
+                raise ValueError(
+                    "The members' `test_step` never calls the model, so it cannot score their "
+                    "mean. Call `compile` on the ensemble with a loss."
+                )
+            return steps.run(self, "test_step", data, keras.Model.test_step)
+
+        if not origins.overrides(self, "test_step"):
+            return super().test_step(*args)
+        return steps.answer(self, "test_step", own_step, *args)
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Any:
+        if not origins.overrides(self, "compute_loss"):
+            return super().compute_loss(x, y, y_pred, sample_weight, training)
+        member, penalties = self._newest(), self.losses
+        with stand_in.standing_in(member, self), internals.with_penalties(member, penalties):
+            return internals.compute_loss(member, x, y, y_pred, sample_weight, training)
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        if not origins.overrides(self, "compute_metrics"):
+            return super().compute_metrics(x, y, y_pred, sample_weight)
+        with stand_in.standing_in(self._newest(), self):
+            return self._newest().compute_metrics(x, y, y_pred, sample_weight)
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        return [*super().metrics, *internals.own_metrics(self._newest())]
 
     def compute_output_spec(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
         return self.members[-1].compute_output_spec(inputs)
@@ -120,7 +173,7 @@ class MemberModel(keras.Model):
         super().compile(*args, **kwargs)
         if known := self._notes.signature:
             self._adopt(known)
-        self._notes.helpers.pop("predictor", None)
+        self._notes.helpers.clear()
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         """As for any model, once it has been compiled with an optimizer."""
@@ -132,19 +185,7 @@ class MemberModel(keras.Model):
         """As for any model."""
         if self._notes.loss_problem and not self.compiled:
             raise ValueError(self._notes.loss_problem)
-        own_loss = type(self.members[-1]).compute_loss is not keras.Model.compute_loss
-        own_step = type(self.members[-1]).test_step is not keras.Model.test_step
-        if self.compiled and self.loss is None and (own_loss or own_step):
-            raise ValueError(
-                "The members compute their loss in their own methods, which an ensemble cannot "
-                "use. Call `compile` on the ensemble with a loss."
-            )
         return super().evaluate(*args, **kwargs)
-
-    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        """As for any model. The members' optimizers are left out."""
-        with self._saving():
-            return super().save(filepath, *args, **kwargs)
 
     def export(
         self,
@@ -177,7 +218,9 @@ class MemberModel(keras.Model):
         known, run = config.pop("signature"), config.pop("run")
         temperatures = config.pop("temperatures")
         config["views"] = keras.saving.deserialize_keras_object(config["views"])
-        ensemble = cls(member_configs.from_config(config.pop("members")), **config)
+        described = config.pop("members")
+        ensemble = cls(member_configs.from_config(described), **config)
+        ensemble._notes.described = described
         ensemble.built = False  # So that Keras calls `build_from_config`, once it has built layers.
         ensemble._notes.temperatures = dict(temperatures)
         ensemble._restore(known, run)
@@ -188,8 +231,8 @@ class MemberModel(keras.Model):
 
     def build_from_config(self, config: dict[str, Any]) -> None:
         known = self._notes.signature
-        for member in self.members:
-            copying.build(member, known and known.inputs)
+        described, self._notes.described = self._notes.described, {}
+        member_configs.build(list(self.members), described, known and known.inputs)
         self.built = True
 
     def get_compile_config(self) -> dict[str, Any]:
@@ -212,12 +255,57 @@ class MemberModel(keras.Model):
             stored, newest = Signature.from_json(known), self.members[-1]
             # A task's own preprocessing has been put before the inputs that its run recorded.
             inputs = Signature.of_graph(newest) if signature.is_graph(newest) else stored
-            self._adopt(Signature(inputs.inputs, stored.outputs))
+            pairs = zip(stored.outputs, inputs.outputs, strict=True)
+            outputs = [dataclasses.replace(one, shape=own.shape) for one, own in pairs]
+            self._adopt(Signature(inputs.inputs, outputs))
 
     def _adopt(self, found: Signature) -> Signature:
         loss = self.loss if self.compiled else None
-        self._notes.signature = found.with_kinds(loss, self._notes.output_kinds)
+        self._notes.signature = found.with_kinds(self._newest(), loss, self._notes.output_kinds)
         return self._notes.signature
+
+    def _newest(self) -> keras.Model:
+        """The newest of the members that run."""
+        return self.members[self._counted()[-1]]
+
+    def _ignored_labels(self, index: int, shape: tuple[int | None, ...]) -> tuple[float, ...]:
+        """The labels that the loss of an output leaves out."""
+        known, helpers = self._notes.signature, self._notes.helpers
+        assert known is not None
+        if (key := f"ignored by {index}") not in helpers:
+            losses = known.losses(self._newest(), self.loss if self.compiled else None)[index]
+            helpers[key] = labels.ignored_by(losses, known.outputs[index], shape)
+        ignored: tuple[float, ...] = helpers[key]
+        return ignored
+
+    def _is_called_by(self, step: str, data: Any) -> bool:
+        """Whether the members' own `step` calls the model, and not just its layers."""
+        if step not in self._notes.helpers:
+            with isolated([self], {}, self.metrics_variables):
+                self._notes.helpers[step] = stand_in.run_step(self._newest(), self, step, data)[1]
+        return bool(self._notes.helpers[step])
+
+    def _own_prediction(self, data: Any) -> Any:
+        """What the members' own `predict_step` makes of the ensemble.
+
+        For classes it runs around the ensemble, so that it gets the tuned probabilities. Otherwise
+        each member runs it, and the results are averaged.
+        """
+        if self._is_called_by("predict_step", data):
+            assert self._notes.signature is not None
+            if any(map(probabilities.has_classes, self._notes.signature.outputs)):
+                return stand_in.run_step(self._newest(), self, "predict_step", data)[0]
+        each = [self._prediction_of(index, data) for index in self._counted()]
+        return combining.plain_mean(each, self._counted_shares())
+
+    def _prediction_of(self, index: int, data: Any) -> Any:
+        """What one member's `predict_step` gives, through its view."""
+        member, view = self.members[index], self.views[index]
+        if view is None:
+            return steps.run(member, "predict_step", data)
+        x, *rest = keras.utils.unpack_x_y_sample_weight(data)
+        viewed = keras.utils.pack_x_y_sample_weight(view(x), *rest)
+        return lined_up(steps.run(member, "predict_step", viewed), view, x)
 
     def _outputs_of(self, inputs: Any, result: Any) -> list[Output]:
         """The outputs, which subclassed members show only in the `result` of a call."""
@@ -247,11 +335,8 @@ class MemberModel(keras.Model):
     def _temperature_of(self, output: Output) -> float:
         return self._notes.temperatures.get(output.name, 1.0)
 
-    def _saving(self) -> contextlib.AbstractContextManager[None]:
-        known = self._notes.signature
-        # Before Keras empties the file.
-        member_configs.check_configs(list(self.members), known and known.inputs)
-        return internals.uncompiled(*self.members)
+    def _holder(self) -> "MemberModel":
+        return self
 
     def _signature_for(self, inputs: Any) -> Signature:
         """The signature, which subclassed members show only once they are called on `inputs`."""
@@ -287,6 +372,7 @@ class _Notes:
     activations: Activations | None = None
     symbolic_call: tuple[Any, Any] | None = None
     temperatures: dict[str, float] = dataclasses.field(default_factory=dict)  # By output name.
+    described: dict[str, Any] = dataclasses.field(default_factory=dict)  # Until it is built.
     history: str = "null"
     loss_problem: str | None = None
     helpers: dict[str, Any] = dataclasses.field(default_factory=dict)  # Made when first needed.

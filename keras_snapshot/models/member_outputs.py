@@ -4,11 +4,9 @@ import numbers
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import keras
-
-from keras_snapshot.ground import internals, labels, probabilities
+from keras_snapshot.ground import labels, probabilities
 from keras_snapshot.ground.batches import Batch
-from keras_snapshot.ground.output_kinds import Output, for_each_output
+from keras_snapshot.ground.output_kinds import Output
 from keras_snapshot.ground.predictions import MemberOutputs
 from keras_snapshot.models.side_by_side import Stacks
 from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
@@ -51,15 +49,13 @@ def member_outputs(
                 f"`{caller}` needs class probabilities or real values, but the output "
                 f"'{names[index]}' is of type {values.dtype}. Use an output of scores."
             )
-        loss = for_each_output(ensemble.loss if ensemble.compiled else None, names)[index]
-        settings = internals.loss_arguments(loss) if isinstance(loss, keras.Loss) else {}
         yield MemberOutputs(
             outputs[index],
             values,
             labels.of_output("labels", batch.labels, names, index),
             labels.of_output("sample weights", batch.weights, names, index),
             mask,
-            settings.get("ignore_class"),
+            ensemble._ignored_labels(index, values.shape[1:]),
         )
 
 

@@ -10,6 +10,7 @@ from keras_snapshot.ground import arguments, internals, pipelines, signature
 
 def checked_members(members: Any, kinds_stated: bool) -> list[keras.Model]:
     """Return `members` as a list of models that take and give the same things."""
+    arguments.refuse_keras_2("members", members)
     if isinstance(members, keras.Model) or not arguments.is_sequence(members):
         raise ValueError(
             f"`members` must be a list of Keras models. Received: {members!r}. For a run "
@@ -17,6 +18,7 @@ def checked_members(members: Any, kinds_stated: bool) -> list[keras.Model]:
         )
     models = arguments.sequence("members", members)
     for index, model in enumerate(models):
+        arguments.refuse_keras_2(f"members[{index}]", model)
         if not isinstance(model, keras.Model):
             raise ValueError(
                 f"Member {index} must be a Keras model. Received: {model!r}. For files, use "

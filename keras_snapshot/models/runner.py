@@ -64,7 +64,7 @@ class Runner:
             return None
         if choice == "stacked":
             if isinstance(stack := self._stack, Stack):
-                return stack
+                return None if stack.is_random else stack
             raise ValueError(f'The members cannot be stacked: {stack}. Use execution="auto".')
         limits = None if self._is_subclassed else execution.stacking_limits(is_traced)
         if limits and isinstance(stack := self._stack, Stack) and stack.wins(rows, limits):

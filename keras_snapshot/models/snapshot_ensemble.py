@@ -6,7 +6,9 @@ from typing import Any, Self
 
 import keras
 
-from keras_snapshot.ground import arguments, graphs, internals
+from keras_snapshot.ground import arguments, graphs, internals, origins, probabilities
+from keras_snapshot.ground.output_kinds import Output, with_kinds_of_loss
+from keras_snapshot.ground.signature import Signature
 from keras_snapshot.models import checkpoint_files, combining, export, loading, tying
 from keras_snapshot.models.beside import Beside
 from keras_snapshot.models.member_model import MemberModel
@@ -41,7 +43,7 @@ class SnapshotEnsemble(MemberModel):
             For an output with spatial axes, a view needs an `undo(output, inputs)` method.
         output_kinds: `"softmax"`, `"sigmoid"`, `"softmax_logits"`, `"sigmoid_logits"` or
             `"values"`; for several outputs, a list, or a dict by output name. By default an
-            output's final activation decides, or else the `from_logits` of its loss.
+            output's final activation and the behaviour of its loss decide.
         execution: `"stacked"` runs the members as one vectorised pass, `"sequential"` runs them
             one by one, and `"auto"` picks for the hardware, the model and the batch.
 
@@ -124,6 +126,8 @@ class SnapshotEnsemble(MemberModel):
             if run.manifest:
                 ensemble._restore(run.manifest.signature, run.history())
                 ensemble._compile_from_json(run.manifest.objectives, fallback=model)
+                if run.manifest.dtype_policy is None and output_kinds is None:
+                    ensemble._mend_guessed_kinds()
         return ensemble
 
     @classmethod
@@ -161,6 +165,12 @@ class SnapshotEnsemble(MemberModel):
     def call(self, inputs: Any, training: bool = False, mask: Any = None) -> Any:
         return self._combined(inputs, *self._run_members(inputs, training, mask))
 
+    def test_step(self, *args: Any) -> Any:
+        # Penalties cannot leave a stacked pass, and "auto" stacks no layer that may have one.
+        choice = "auto" if self._execution == "stacked" else self._execution
+        with internals.shadowed(self, _execution=choice):
+            return super().test_step(*args)
+
     def predict_members(
         self,
         x: Any,
@@ -174,7 +184,15 @@ class SnapshotEnsemble(MemberModel):
         Returns:
             For each output, an array of shape `(members, samples, ...)`.
         """
-        return self._predictor().predict(x, batch_size=batch_size, verbose=verbose, steps=steps)
+        options = {"batch_size": batch_size, "verbose": verbose, "steps": steps}
+        if not origins.overrides(self, "predict_step"):
+            return self._predictor().predict(x, **options)
+
+        def own_steps(inputs: Any) -> list[Any]:
+            data = keras.utils.pack_x_y_sample_weight(inputs)
+            return [self._prediction_of(index, data) for index in range(len(self.members))]
+
+        return SideBySide(self, own_steps).predict(x, **options)
 
     def with_uncertainty(self) -> keras.Model:
         """A model that gives the predictions and their uncertainty, from one run of the members.
@@ -208,6 +226,20 @@ class SnapshotEnsemble(MemberModel):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "execution": self._execution}
+
+    def _mend_guessed_kinds(self) -> None:
+        """The first release went by the name of a user's loss, and so missed or misread logits."""
+        if (known := self._notes.signature) is None:
+            return
+        outputs = []
+        each = known.losses(self._newest(), self.loss if self.compiled else None)
+        for output, losses in zip(known.outputs, each, strict=True):
+            own = [loss for loss in losses if not origins.is_stock(loss)]
+            if own and output.kind in ("values", "softmax_logits"):
+                (found,) = with_kinds_of_loss([Output(output.name, shape=output.shape)], [own])
+                output = found if probabilities.is_logits(found) else output
+            outputs.append(output)
+        self._notes.signature = Signature(known.inputs, outputs)
 
     def _new_runner(self) -> Runner:
         counted = self._counted()

@@ -8,7 +8,16 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from keras_snapshot.ground import architecture, backend, copying, graphs, internals, likeness
+from keras_snapshot.ground import (
+    architecture,
+    backend,
+    graphs,
+    internals,
+    likeness,
+    origins,
+    settings,
+    weights,
+)
 from keras_snapshot.ground.backend import execution
 from keras_snapshot.models import dataflow
 from keras_snapshot.models.dataflow import Path, Values
@@ -50,12 +59,17 @@ class Stack:
             for inner in internals.all_layers(step.operation)
         ]
 
+    @functools.cached_property
+    def is_random(self) -> bool:
+        """Whether the members draw random numbers, which in one pass would be the same for all."""
+        return any(step.is_random() for step in self._head.steps)
+
     def wins(self, rows: int | None, limits: tuple[int, int]) -> bool:
         """Whether stacking is safe, and within the `stacking_limits` for a batch of `rows`."""
         if rows is None and not execution.on_accelerator():
             return False
-        weights, widest = self._sizes
-        return weights <= limits[0] and (rows or _ASSUMED_ROWS) * widest <= limits[1]
+        size, widest = self._sizes
+        return size <= limits[0] and (rows or _ASSUMED_ROWS) * widest <= limits[1]
 
     @functools.cached_property
     def _sizes(self) -> tuple[float, float]:
@@ -63,8 +77,8 @@ class Stack:
         operations = [step.operation for step in self._head.steps if step.operation is not None]
         if not (self.columns and all(map(_is_known_to_stack, operations + self._layers))):
             return math.inf, math.inf
-        weights = sum(math.prod(column[0].shape) for column in self.columns)
-        return weights * self._count, max(map(_width, self._layers)) * self._count
+        size = sum(math.prod(column[0].shape) for column in self.columns)
+        return size * self._count, max(map(_width, self._layers)) * self._count
 
     def run(self, shared: Values, own: Sequence[Values], stacks: list[Any] | None) -> list[Any]:
         """Each member's outputs.
@@ -107,12 +121,17 @@ class Stack:
         return list(each["value"])
 
 
-def isolated(layers_: Sequence[keras.Layer], values: dict[int, Any]) -> keras.StatelessScope:
+def isolated(
+    layers_: Sequence[keras.Layer], values: dict[int, Any], more: Sequence[keras.Variable] = ()
+) -> keras.StatelessScope:
     """A scope that nothing traced can leak from, in which some variables have other `values`."""
     # It hides the scope around it, in which JAX keeps every variable.
     variables = {id(one): one for layer in layers_ for one in layer.variables}
-    with graphs.without_autocast():
-        return keras.StatelessScope([(one, values.get(key, one)) for key, one in variables.items()])
+    variables.update({id(one): one for one in more})
+    scope = keras.StatelessScope()  # Its constructor would round the values, as autocast does.
+    for key, variable in variables.items():
+        scope.add_update((variable, values[key] if key in values else graphs.uncast(variable)))
+    return scope
 
 
 def _outline(head: Path) -> list[Any]:
@@ -133,8 +152,9 @@ def _settings(step: dataflow.Step) -> Any:
     if step.is_whole and likeness.lookups(step.operation):  # A trace cannot read a vocabulary.
         return id(step.operation)
     if step.is_whole:  # Its config may hold its layers' names.
-        return type(step.operation), architecture.describe(step.operation)
-    return likeness.settings(step.operation)
+        described = architecture.describe(step.operation), settings.of(step.operation)
+        return type(step.operation), described
+    return likeness.identity(step.operation)
 
 
 def _columns(operations: list[Any]) -> list[list[keras.Variable]]:
@@ -147,7 +167,7 @@ def _columns(operations: list[Any]) -> list[list[keras.Variable]]:
     shapes = [[(w.shape, w.dtype) for w in operation.weights] for operation in operations]
     if any(own != shapes[0] for own in shapes):
         raise CannotStackError(f"the weights of '{operations[0].name}' differ in shape")
-    return [list(column) for column in zip(*(one.weights for one in operations), strict=True)]
+    return list(map(list, weights.side_by_side(operations)))
 
 
 def _is_known_to_stack(operation: Any) -> bool:
@@ -156,7 +176,7 @@ def _is_known_to_stack(operation: Any) -> bool:
         is_unsuited = isinstance(operation, _UNSUITED) or hasattr(operation, "get_vocabulary")
         if is_unsuited or not (is_plain and operation.supports_jit):
             return False
-    return copying.is_stock(type(operation)) and execution.vectorizes(operation)
+    return origins.is_stock(type(operation)) and execution.vectorizes(operation)
 
 
 def _width(layer: keras.Layer) -> int:

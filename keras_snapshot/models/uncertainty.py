@@ -11,12 +11,12 @@ from keras_snapshot.ground import internals, probabilities
 from keras_snapshot.ground.backend.distribution import readable_everywhere
 from keras_snapshot.ground.output_kinds import Output
 from keras_snapshot.ground.signature import Signature
-from keras_snapshot.models import export
+from keras_snapshot.models import export, saving
 from keras_snapshot.models.combining import by_member, log_probabilities, widened
 
 
 @keras.saving.register_keras_serializable("keras_snapshot")
-class WithUncertainty(keras.Model):
+class WithUncertainty(saving.SavesMembers):
     """What `SnapshotEnsemble.with_uncertainty` returns."""
 
     def __init__(self, ensemble: keras.Model, **kwargs: Any) -> None:
@@ -50,11 +50,6 @@ class WithUncertainty(keras.Model):
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         return None  # The predictions already have the masks that the members gave them.
 
-    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        """As for the ensemble."""
-        with self.ensemble._saving():
-            return super().save(filepath, *args, **kwargs)
-
     def export(
         self,
         filepath: str | os.PathLike[str],
@@ -73,6 +68,9 @@ class WithUncertainty(keras.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(keras.saving.deserialize_keras_object(config["ensemble"]), name=config["name"])
+
+    def _holder(self) -> Any:
+        return self.ensemble
 
     def get_build_config(self) -> None:
         return None  # The ensemble builds itself, and this model adds no weights.

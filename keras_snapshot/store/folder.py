@@ -8,16 +8,25 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-# These have no directories, show an upload only when it is complete, and cannot rename.
-_OBJECT_STORES = {"s3", "gs", "abfs", "oss", "memory"}
+from keras_snapshot.ground import files
+
+# These have no directories, and show an upload only when it is complete.
+_WHOLE_UPLOADS = {"s3", "abfs", "oss", "memory"}
+# Google's zonal buckets write over a file in place, so there it is renamed.
+_BUCKETS = _WHOLE_UPLOADS | {"gs"}
 
 
 class Folder:
-    """A directory that need not exist yet, named by a path or by a URL that fsspec knows."""
+    """A directory that need not exist yet, named by a path or by a URL that fsspec knows.
+
+    Attributes:
+        has_locks: Whether the system can lock its files. `check_writable` finds out.
+    """
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
@@ -28,7 +37,8 @@ class Folder:
                 f"'{self}' looks like a URL that has lost a slash, as it does in a pathlib.Path. "
                 "Pass it as a string, such as 'gs://bucket/run'."
             )
-        self._files, self._root = fsspec.core.url_to_fs(self._name)
+        self._files, self._root = _located(self._name)
+        self.has_locks = self.is_local
 
     def __str__(self) -> str:
         return self._name
@@ -47,7 +57,8 @@ class Folder:
     def lies_in(self, other: str | os.PathLike[str]) -> bool:
         """Whether this is the directory `other`, or one inside it."""
         # From the text alone: Keras may open a URL for which fsspec has no driver installed.
-        outer = str(other) if "://" in str(other) else Path(other).resolve().as_posix()
+        outer = files.expanded(other)
+        outer = outer if files.is_url(outer) else Path(outer).resolve().as_posix()
         return f"{self.identity}/".startswith(f"{outer.rstrip('/')}/")
 
     def path(self, name: str) -> str:
@@ -73,7 +84,7 @@ class Folder:
             return None
         except NotADirectoryError:
             raise NotADirectoryError(f"'{self}' is a file. Pass a run's directory.") from None
-        except OSError:
+        except Exception:  # Not every driver's errors are an `OSError`.
             if self._files.size(self.path(name)):
                 raise
             return b""  # An object store refuses to give a range of an empty file.
@@ -82,7 +93,8 @@ class Folder:
     def fetched(self, name: str) -> Iterator[Path]:
         """A local path that holds the file `name`."""
         if self.is_local:
-            yield Path(self.path(name))
+            with files.readable(self.path(name)) as path:
+                yield Path(path)
             return
         self._files.invalidate_cache()
         with tempfile.TemporaryDirectory() as folder:
@@ -90,18 +102,26 @@ class Folder:
             yield Path(folder, name)
 
     def check_writable(self) -> None:
-        """Create the directory, and fail now if files cannot be put in it or deleted."""
+        """Create the directory, and fail now if files cannot be put in it, replaced or deleted."""
         probe = f".probe-{uuid.uuid4().hex}"
         try:
-            if not self._is_object_store:  # There it would create a misspelt bucket.
+            if not self._speaks(_BUCKETS):  # There it would create a misspelt bucket.
                 self._files.makedirs(self._root, exist_ok=True)
-            self.write_bytes(probe, b"probe")
+            self.write_bytes(probe, b"old")
+            self.has_locks = self.is_local and files.can_lock(Path(self.path(probe)))
+            replaces = self._can_replace(probe)
             self._files.rm_file(self.path(probe))
         except Exception as error:  # Each driver has errors of its own.
             raise OSError(
                 f"Snapshots cannot be written to '{self}': {error}. Check the path, the "
                 "permissions or credentials, and the free space."
             ) from error
+        if not replaces:
+            raise OSError(
+                f"Snapshots cannot be kept safely in '{self}': a rename there does not replace a "
+                "file, so the manifest cannot be updated in one step. Train into a local "
+                "directory, a mount or a bucket, and copy the run there afterwards."
+            )
 
     def write_bytes(self, name: str, content: bytes) -> None:
         with self.publishing(name) as draft:
@@ -110,38 +130,53 @@ class Folder:
     @contextlib.contextmanager
     def publishing(self, name: str) -> Iterator[Path]:
         """Yield a local path to write, which becomes the file `name` only once it is complete."""
-        target, partial = self.path(name), self.path(f".partial-{name}")
-        if self.is_local:
-            try:
-                yield Path(partial)
-                _move_durably(Path(partial), Path(target))
-            finally:
-                Path(partial).unlink(missing_ok=True)
-            return
-        with tempfile.TemporaryDirectory() as folder:
-            yield Path(folder, name)
-            self._files.put_file(f"{folder}/{name}", target if self._is_object_store else partial)
-            if not self._is_object_store:
+        target, partial = self.path(name), self.path(files.DRAFT_PREFIX + name)
+        with contextlib.ExitStack() as stack:
+            draft = Path(partial)
+            if not self.has_locks:  # HDF5 would refuse to write there.
+                draft = Path(stack.enter_context(tempfile.TemporaryDirectory()), name)
+            if self.is_local:
+                stack.callback(Path(partial).unlink, missing_ok=True)
+            yield draft
+            if self._speaks(_WHOLE_UPLOADS):
+                self._files.put_file(str(draft), target)
+                return
+            if not self.has_locks:
+                self._files.put_file(str(draft), partial)
+            if self.is_local:
+                files.move_durably(Path(partial), Path(target))
+            else:
                 self._files.mv(partial, target)
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._files.rm_file(self.path(name))
 
-    @property
-    def _is_object_store(self) -> bool:
-        protocol = self._files.protocol
-        return bool(_OBJECT_STORES & set([protocol] if isinstance(protocol, str) else protocol))
+    def _can_replace(self, name: str) -> bool:
+        if self._speaks(_WHOLE_UPLOADS):
+            return True
+        with contextlib.suppress(Exception):
+            self.write_bytes(name, b"new")
+        self.remove(files.DRAFT_PREFIX + name)
+        return self.read_bytes(name, limit=3) == b"new"
+
+    def _speaks(self, protocols: set[str]) -> bool:
+        own = self._files.protocol
+        return bool(protocols & set([own] if isinstance(own, str) else own))
 
 
-def _move_durably(draft: Path, target: Path) -> None:
-    """Rename a file so that a power cut cannot undo it and keep what was written later."""
-    with draft.open("rb+") as file:
-        os.fsync(file.fileno())
-    draft.replace(target)
-    with contextlib.suppress(OSError):  # Windows and some mounts cannot flush a directory.
-        descriptor = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _located(name: str) -> tuple[Any, str]:
+    """The file system of a directory, and its path there, with no character read as syntax."""
+    if not (files.is_url(name) or name.startswith("file:")):
+        return LocalFileSystem(), Path(os.path.abspath(files.expanded(name))).as_posix()
+    # fsspec takes `::` for a chain of protocols, which it is only before another URL.
+    protocols, separator, path = name.rpartition("://")
+    colons = uuid.uuid4().hex
+    system, root = fsspec.core.url_to_fs(protocols + separator + path.replace("::", colons))
+    root = root.replace(colons, "::")
+    if any(root.count(mark) < path.count(mark) for mark in "?#"):
+        raise ValueError(
+            f"The driver of '{name}' drops what follows a '?' or a '#', so other names would reach "
+            "the same directory. Choose a name without them."
+        )
+    return system, root

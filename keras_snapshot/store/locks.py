@@ -24,7 +24,7 @@ class Lock:
 
     def __init__(self, folder: Folder, is_needed: Callable[[], bool]) -> None:
         self._identity, self._is_needed = folder.identity, is_needed
-        self._hold = _SystemLock(folder) if folder.is_local else _Lease(folder)
+        self._hold = _SystemLock(folder) if folder.has_locks else _Lease(folder)
         self._released, self._guard = threading.Event(), threading.Lock()
         if (other := _held.get(self._identity)) and not other._is_needed():
             other.release()
@@ -77,7 +77,7 @@ class _SystemLock:
 
 
 class _Lease:
-    """A remote file that its holder keeps rewriting. One that has stopped changing is free."""
+    """A file that its holder keeps rewriting. One that has stopped changing is free."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder, self._token = folder, uuid.uuid4().hex.encode()

@@ -9,12 +9,15 @@ from typing import Any, Self
 
 from keras_snapshot.ground import nests
 from keras_snapshot.ground.output_kinds import check_kinds
+from keras_snapshot.ground.settings import Settings
 from keras_snapshot.ground.signature import Signature
 from keras_snapshot.store import plain_data
+from keras_snapshot.store.plain_data import optional
 
 FORMAT = 1
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 100
+MAX_CHECKPOINTS = 2000
 
 FILE_NAME = re.compile(
     r"snapshot-(?P<cycle>\d+)-(?P<run_id>[0-9a-f]+)-[0-9a-f]+\.(keras|weights\.h5)", re.ASCII
@@ -34,6 +37,7 @@ class Plan:
     snapshot_steps: list[int]  # Values of `optimizer.iterations`.
     schedules: list[dict[str, Any] | None]  # For each optimizer, its schedule's class and config.
     reinitialize: str | int | list[str] | None
+    batches_per_update: int = optional(1, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +51,8 @@ class Snapshot:
     sha256: str
     fingerprint: int  # Of the weights, to recognise the model in memory.
     metrics: dict[str, float | None]
+    ends_cycle: bool = optional(True)  # If not, `fit` ended there, and a resume replaces it.
+    settings: Settings | None = optional()  # Those that differ from the run's.
 
     def __post_init__(self) -> None:
         # The name is later opened and deleted, so it must not lead out of the directory.
@@ -67,6 +73,9 @@ class Manifest:
     earlier_plans: list[Plan] = dataclasses.field(default_factory=list)  # Of an extended run.
     run_id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex[:12])
     writer: str = "0"  # The `fit` call that wrote last.
+    dtype_policy: str | None = optional()
+    settings: Settings | None = optional()  # After the first step.
+    checkpoints: list[int] | None = optional()  # Fingerprints of other weights that it has had.
 
     @property
     def cycles_before(self) -> int:
@@ -79,11 +88,34 @@ class Manifest:
 
     @property
     def snapshots_of_plan(self) -> list[Snapshot]:
-        return [one for one in self.snapshots if one.cycle > self.cycles_before]
+        """Those at the ends of its cycles."""
+        return [one for one in self.snapshots if one.cycle > self.cycles_before and one.ends_cycle]
 
     @property
     def is_finished(self) -> bool:
-        return bool(self.snapshots) and self.snapshots[-1].cycle == self.num_cycles
+        return any(one.cycle == self.num_cycles and one.ends_cycle for one in self.snapshots[-1:])
+
+    def has_had(self, fingerprint: int) -> bool:
+        """Whether the run's model has had the weights with this fingerprint."""
+        return fingerprint in [
+            *(one.fingerprint for one in self.snapshots),
+            *(self.checkpoints or ()),
+        ]
+
+    def completed_from(self, copy: "Manifest", names: list[str]) -> "Manifest":
+        """With what a `copy` of it has, and an upload that was lost did not bring.
+
+        `names` are the files in the directory.
+        """
+        newer = copy if len(copy.earlier_plans) > len(self.earlier_plans) else self
+        by_cycle = {one.cycle: one for one in self.snapshots}
+        for one in copy.snapshots:
+            own = by_cycle.get(one.cycle)
+            if one.file in names and not (own and own.ends_cycle and own.file in names):
+                by_cycle[one.cycle] = one
+        ordered = [by_cycle[cycle] for cycle in sorted(by_cycle) if cycle <= newer.num_cycles]
+        kept = [one for one in ordered if one.ends_cycle or one is ordered[-1]]
+        return dataclasses.replace(newer, snapshots=kept)
 
     def file_name(self, cycle: int, weights_only: bool) -> str:
         # With these identities in it, a name is never that of a file that is already there.
@@ -97,8 +129,8 @@ class Manifest:
 
     def dumps(self) -> bytes:
         leading = {"format": FORMAT, "run_id": None, "snapshots": None}  # What people look for.
-        fields = {**leading, **vars(self)}
-        text = json.dumps(fields, indent=1, allow_nan=False, default=vars).encode()
+        fields = {**leading, **plain_data.fields_of(self)}
+        text = json.dumps(fields, indent=1, allow_nan=False, default=plain_data.fields_of).encode()
         if len(text) > MAX_BYTES:
             raise ValueError(f"The manifest would pass {MAX_BYTES:,} bytes. Log fewer metrics.")
         return text
@@ -140,5 +172,7 @@ class Manifest:
             raise ValueError("it lists a file twice")
         if self.signature is not None:
             check_kinds([output.kind for output in Signature.from_json(self.signature).outputs])
+        for settings in (self.settings, *(one.settings for one in self.snapshots)):
+            list(map(json.loads, (settings or {}).values()))
         for argument in self.objectives.values():
             nests.from_json(argument, lambda leaf: leaf["name"])

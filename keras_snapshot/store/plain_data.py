@@ -6,6 +6,19 @@ import types
 import typing
 from typing import Any
 
+_OPTIONAL = {"optional": True}
+
+
+def optional(default: Any = None, compare: bool = True) -> Any:
+    """A field that the JSON may lack."""
+    return dataclasses.field(default=default, compare=compare, metadata=_OPTIONAL)
+
+
+def fields_of(instance: Any) -> dict[str, Any]:
+    """The fields of a dataclass, less the optional ones that have their default."""
+    pairs = ((field, getattr(instance, field.name)) for field in dataclasses.fields(instance))
+    return {f.name: value for f, value in pairs if f.metadata != _OPTIONAL or value != f.default}
+
 
 def parse(text: bytes, max_depth: int) -> Any:
     """The value of JSON that is nested no deeper than `max_depth`."""
@@ -38,7 +51,9 @@ def convert(kind: Any, value: Any, name: str) -> Any:
     if outer is dict:
         return {key: convert(inner[1], entry, key) for key, entry in value.items()}
     if dataclasses.is_dataclass(outer):
-        fields = dataclasses.fields(outer)
+        fields = [
+            f for f in dataclasses.fields(outer) if f.name in value or f.metadata != _OPTIONAL
+        ]
         return kind(**{one.name: convert(one.type, value[one.name], one.name) for one in fields})
     return value
 

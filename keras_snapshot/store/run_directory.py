@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from keras_snapshot.store.folder import Folder
-from keras_snapshot.store.manifest import FILE_NAME, MAX_BYTES, Manifest
+from keras_snapshot.store.manifest import FILE_NAME, MAX_BYTES, Manifest, Snapshot
 
 MANIFEST = "manifest.json"
 
@@ -38,6 +38,13 @@ class RunDirectory(Folder):
             )
         by_cycle = {int(match["cycle"]): match[0] for match in matches}
         return [by_cycle[cycle] for cycle in sorted(by_cycle)]
+
+    def is_whole(self, snapshot: Snapshot) -> bool:
+        try:
+            with self.local_file(snapshot.file, snapshot.sha256):
+                return True
+        except (FileNotFoundError, DamagedSnapshotError):
+            return False
 
     @contextlib.contextmanager
     def local_file(self, name: str, checksum: str | None) -> Iterator[str]:

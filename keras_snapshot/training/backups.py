@@ -4,9 +4,10 @@ Keras writes a backup over the last one, so a kill in mid-write leaves none. It 
 process at once, and restores whatever it finds, whichever run that is of.
 """
 
+import contextlib
 import copy
+import dataclasses
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -15,41 +16,57 @@ import keras
 from keras_snapshot.ground import backup_files
 from keras_snapshot.ground.backend.distribution import Processes
 from keras_snapshot.ground.backup_files import Backup
-from keras_snapshot.store.folder import Folder
+from keras_snapshot.ground.running_fit import RunningFit
 from keras_snapshot.training import bookmark
 from keras_snapshot.training.bookmark import Bookmark
 
-_KEY = "keras_snapshot"
+
+@dataclasses.dataclass(frozen=True)
+class Restored:
+    """A backup that has been restored. One that Keras alone wrote has nothing but `directory`."""
+
+    directory: str
+    bookmark: Bookmark | None
+    manifest: str | None  # Its run's, as that stood.
 
 
 class Backups:
-    """Puts a safe copy in the place of each `BackupAndRestore` in a fit's list of callbacks."""
+    """Puts a safe copy in the place of each `BackupAndRestore` of a fit.
+
+    Attributes:
+        writing: The scope in which a backup is written. It gives the text of the run's manifest.
+    """
 
     def __init__(
         self,
-        callbacks: list[keras.callbacks.Callback],
+        fit: RunningFit,
+        have_begun: list[keras.callbacks.Callback],
         processes: Processes,
         before_each: Callable[[], None],
     ) -> None:
         self._processes, self._before_each = processes, before_each
+        self.writing: Callable[[], contextlib.AbstractContextManager[str | None]]
+        self.writing = contextlib.nullcontext
         self._copies: list[Backup] = []
-        self._kept: list[Backup] = []  # Those by step that outlast the fit.
+        self._restored: tuple[str, dict[str, Any]] | None = None
         self._has_saved = False
-        for place, callback in enumerate(callbacks):
-            if isinstance(callback, keras.callbacks.BackupAndRestore):
-                backup = callbacks[place] = copy.copy(callback)
-                if not backup.delete_checkpoint and backup.save_freq != "epoch":
-                    self._kept.append(backup)
-                backup.delete_checkpoint = backup.delete_checkpoint and processes.is_chief
-                backup_files.set_save_method(backup, functools.partial(self._when_due, backup))
+        for original in fit.callbacks:
+            if isinstance(original, keras.callbacks.BackupAndRestore):
+                fit.replace(original, backup := copy.copy(original))
+                # A `CallbackList` keeps the copy, for another fit to copy in turn.
+                vars(backup).setdefault("_is_temporary", original.delete_checkpoint)
+                backup.delete_checkpoint = False
+                save, load = (functools.partial(f, backup) for f in (self._when_due, self._load))
+                backup_files.take_over(backup, save, load)
                 self._copies.append(backup)
+                if original in have_begun:  # Keras has restored what it can.
+                    load()
 
-    def restored_from(self) -> tuple[str, Bookmark] | None:
-        """The directory of the backup that has been restored, and its bookmark, if it has one."""
-        for backup in reversed(self._copies):
-            if found := self._processes.on_chief(functools.partial(_read_bookmark, backup)):
-                return os.fspath(backup.backup_dir), Bookmark(**found)
-        return None
+    def restored(self) -> Restored | None:
+        if (found := self._processes.on_chief(lambda: self._restored)) is None:
+            return None
+        place, manifest = found[1].get("bookmark"), found[1].get("manifest")
+        return Restored(found[0], place and Bookmark(**place), manifest)
 
     def note_epoch(self, epoch: int) -> None:
         for backup in self._copies:
@@ -63,8 +80,26 @@ class Backups:
 
     def bring_up_to_date(self) -> None:
         """At the end of training, have each backup that is kept hold the last step."""
-        for backup in self._kept:
-            self._save(backup)
+        for backup in self._copies:
+            if not backup._is_temporary and backup.save_freq != "epoch":
+                self._save(backup)
+
+    def delete_temporary(self) -> None:
+        for backup in self._copies:
+            if backup._is_temporary and self._processes.is_chief:
+                backup_files.delete(backup)
+
+    def _load(self, backup: Backup) -> None:
+        try:
+            notes = backup_files.read(backup)
+        except OSError as error:
+            error.add_note(
+                f"The backup in '{backup.backup_dir}' cannot be read. Restore it from a copy, or "
+                "resume by hand from the newest snapshot."
+            )
+            raise
+        if notes is not None:
+            self._restored = backup.backup_dir, notes
 
     def _when_due(self, backup: Backup) -> None:
         self._before_each()
@@ -74,25 +109,7 @@ class Backups:
         model = backup.model
         state = [*model.variables, *model.optimizer.variables, *model.metrics_variables]
         place = bookmark.of_optimizer(model.optimizer)
-        notes = {_KEY: place and vars(place)}
-        self._processes.on_chief(lambda: _write(backup, notes), reads=state)
+        with self.writing() as manifest:
+            notes = {"bookmark": place and vars(place), "manifest": manifest}
+            self._processes.on_chief(lambda: backup_files.write(backup, notes), reads=state)
         self._has_saved = True
-
-
-def _read_bookmark(backup: Backup) -> Any:
-    return backup_files.notes(backup).get(_KEY)
-
-
-def _write(backup: Backup, notes: dict[str, Any]) -> None:
-    weights, position = backup_files.paths(backup)
-    if "://" in weights:  # An upload shows only when it is complete.
-        backup_files.write(backup, weights, position, notes)
-        return
-    # The weights go in first: a resume that finds the older position goes by their step count.
-    folder = Folder(os.path.abspath(backup.backup_dir))
-    os.makedirs(backup.backup_dir, exist_ok=True)
-    with (
-        folder.publishing(os.path.basename(position)) as position_draft,
-        folder.publishing(os.path.basename(weights)) as weights_draft,
-    ):
-        backup_files.write(backup, str(weights_draft), str(position_draft), notes)

@@ -15,10 +15,11 @@ class Bookmark:
     directory: str
     epoch: int
     executions: int  # Those of `epoch` that have run.
+    is_interrupted: bool = True  # If not, its `fit` returned, with snapshots still to come.
 
 
 def of_optimizer(optimizer: keras.Optimizer) -> Bookmark | None:
-    """The bookmark of a `fit` that was interrupted."""
+    """The bookmark of a `fit` that did not finish its run."""
     return vars(optimizer).get(_ATTRIBUTE)  # type: ignore[no-any-return]
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -95,12 +95,21 @@ def retrace(model: keras.Model) -> None:
         model.make_train_function(force=True)
 
 
-def undo_at_next_fit(model: keras.Model, changes: contextlib.ExitStack) -> None:
-    """Close `changes` when `model` next trains, since an interrupted `fit` tells no callback."""
+def undo_at_next_fit(
+    model: keras.Model, changes: contextlib.ExitStack, before_extra_step: Callable[[], Any] = bool
+) -> None:
+    """Close `changes` when `model` next trains, since an interrupted `fit` tells no callback.
+
+    A step that a callback takes within this `fit` closes nothing, and calls `before_extra_step`.
+    """
+    fit, inner = running_fit(), model.make_train_function
 
     def make_train_function(force: bool = False) -> Any:
         if force:
             return type(model).make_train_function(model, force=True)
+        if fit and fit.is_running():
+            before_extra_step()
+            return inner()
         changes.close()
         return model.make_train_function()
 

@@ -60,9 +60,8 @@ def make_plan(
             "for each cycle."
         )
     schedules = list(map(_describe, rates))
-    return Plan(
-        fit.first_epoch, fit.first_batch, steps, schedules, request.reinitialize
-    ), to_install
+    start = fit.first_epoch, fit.first_batch
+    return Plan(*start, steps, schedules, request.reinitialize, fit.batches_per_update), to_install
 
 
 def _cosine_for(fit: FitCall, peak: float, count: int, first: float | None) -> CosineCycles:

@@ -1,13 +1,12 @@
 """Drawing layers afresh when a cycle restarts, so that the snapshots differ more."""
 
-import contextlib
 import random
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 
-from keras_snapshot.ground import arguments, copying, internals
+from keras_snapshot.ground import arguments, copying, internals, lora, weights
+from keras_snapshot.ground.trials import random_state_kept
 from keras_snapshot.training import optimizers
 
 Choice = str | int | list[str]
@@ -31,27 +30,28 @@ def checked_choice(reinitialize: Any) -> Choice:
 
 def new_seed() -> int:
     """A seed that follows `keras.utils.set_random_seed`, without using up a draw."""
-    with _random_state_kept():
+    with random_state_kept():
         return random.getrandbits(31)
 
 
 def check(model: keras.Model, choice: Choice) -> None:
     """Refuse a choice that names no layer, or one that cannot be drawn afresh."""
-    with _random_state_kept():
+    with random_state_kept():
         for layer in _chosen_layers(model, choice):
-            _fresh_weights(layer)
+            _with_fresh_weights(layer)
 
 
 def redraw(model: keras.Model, choice: Choice, seed: int, cycle: int) -> None:
     """Give the chosen layers new weights, which depend on `seed` and `cycle` alone."""
     redrawn = []
-    with _random_state_kept():
+    with random_state_kept():
         random.seed(f"{seed}/{cycle}")  # Keras's initializers take their seeds from here.
         for layer in _chosen_layers(model, choice):
-            weights = internals.own_weights(layer)
-            # A layer's statistics go with its weights, unless some of those are frozen.
-            for weight, fresh in zip(weights, _fresh_weights(layer), strict=True):
-                if weight.trainable or not fresh.trainable:
+            # A layer's statistics go with its weights, unless some of those are frozen. The kernel
+            # under LoRA, or a quantized one, is built frozen too, and is no statistic.
+            is_pretrained = lora.adapter_of(layer) or layer.quantization_mode
+            for weight, fresh in _with_fresh_weights(layer):
+                if weight.trainable or not (fresh.trainable or is_pretrained):
                     weight.assign(fresh.value)
                     redrawn.append(weight)
         optimizers.forget(model.optimizer, redrawn)
@@ -92,21 +92,21 @@ def _chosen_layers(model: keras.Model, choice: Choice) -> list[keras.Layer]:
     return [layer for layer in layers if id(layer) in chosen]
 
 
-def _fresh_weights(layer: keras.Layer) -> list[keras.Variable]:
+def _with_fresh_weights(layer: keras.Layer) -> list[tuple[keras.Variable, ...]]:
     try:
         with keras.saving.custom_object_scope(copying.own_objects(layer)):
             twin = layer.from_config(_unseeded(layer.get_config()))
             if not twin.built:
                 twin.build_from_config(layer.get_build_config())
-        fresh = internals.own_weights(twin)
-        if [w.shape for w in fresh] != [w.shape for w in internals.own_weights(layer)]:
+        pairs = list(zip(*map(weights.own_in_order, (layer, twin)), strict=True))
+        if any(own.shape != fresh.shape for own, fresh in pairs):
             raise ValueError("the layer that its config describes has other weights.")
     except Exception as error:
         raise ValueError(
             f"`reinitialize` cannot draw '{layer.name}' afresh. Give it `get_config` and `build` "
             f"methods, or leave it out. Keras said: {error}"
         ) from error
-    return fresh
+    return pairs
 
 
 def _unseeded(config: Any) -> Any:
@@ -114,12 +114,3 @@ def _unseeded(config: Any) -> Any:
     if not isinstance(config, dict):
         return config
     return {key: None if key == "seed" else _unseeded(value) for key, value in config.items()}
-
-
-@contextlib.contextmanager
-def _random_state_kept() -> Iterator[None]:
-    state = random.getstate()
-    try:
-        yield
-    finally:
-        random.setstate(state)

@@ -6,6 +6,7 @@ import functools
 import keras
 
 from keras_snapshot.ground import architecture, weights
+from keras_snapshot.ground.backend.distribution import Processes
 from keras_snapshot.store.manifest import Manifest, Plan
 from keras_snapshot.training import optimizers
 from keras_snapshot.training.bookmark import Bookmark
@@ -15,13 +16,32 @@ from keras_snapshot.training.planning import make_plan
 from keras_snapshot.training.request import Request
 
 _START_AFRESH = "To start afresh, use a new directory"
+_OTHER_WEIGHTS = "this model has weights that the run never saved, so it may be another model"
+
+
+def is_model_of(
+    earlier: Manifest, model: keras.Model, bookmark: Bookmark | None, processes: Processes
+) -> bool:
+    """Whether `model` is the run's: by its optimizer's or its backup's word, or by its weights."""
+    if bookmark and bookmark.run_id == earlier.run_id:
+        return True
+    if earlier.has_had(processes.on_chief(lambda: weights.inspect(model)[0], model.weights)):
+        return True
+    if earlier.checkpoints is not None or earlier.is_finished:
+        return False
+    # The first release kept no checkpoints. A model is taken at its word if that deletes nothing.
+    step = optimizers.batches_seen(model.optimizer) // optimizers.batches_per_update(
+        model.optimizer
+    )
+    return all(one.step <= step for one in earlier.snapshots_of_plan)
 
 
 @dataclasses.dataclass
 class Arrival:
     """A `fit` call that finds the run `earlier` in its directory.
 
-    `restored` says that a callback has set the optimizer's count since `fit` was called.
+    `restored` says that a callback has set the optimizer's count since `fit` was called, and
+    `is_own` that the model is the run's own: see `is_model_of`.
     """
 
     earlier: Manifest
@@ -29,6 +49,7 @@ class Arrival:
     model: keras.Model
     fit: FitCall
     restored: bool
+    is_own: bool
 
     @property
     def whole_fit(self) -> FitCall:
@@ -44,7 +65,8 @@ class Arrival:
         `bookmark` is that of a restored backup, or else of an optimizer that was interrupted.
         """
         fit, earlier, whole = self.fit, self.earlier, self.whole_fit
-        bookmark = bookmark if bookmark and bookmark.run_id == earlier.run_id else None
+        if bookmark and not (bookmark.is_interrupted and bookmark.run_id == earlier.run_id):
+            bookmark = None
         place = None
         if optimizers.may_skip_steps(self.model.optimizer):
             if bookmark is None:
@@ -66,6 +88,10 @@ class Arrival:
 
     @functools.cached_property
     def why_not_a_resume(self) -> str | None:
+        return self._mismatch or (None if self.is_own else _OTHER_WEIGHTS)
+
+    @functools.cached_property
+    def _mismatch(self) -> str | None:
         fit, earlier = self.fit, self.earlier
         if fit.first_batch <= earlier.plan.first_batch:
             return f"the optimizer is at step {fit.first_step}, not past that run's start"
@@ -93,7 +119,8 @@ class Arrival:
         earlier = self.earlier
         if not earlier.is_finished:
             self._refuse_failed_resume(custody)
-        if earlier.earlier_plans and not earlier.snapshots_of_plan:  # An extension that never was.
+        newest_cycle = max((one.cycle for one in earlier.snapshots), default=0)
+        if earlier.earlier_plans and newest_cycle <= earlier.cycles_before:  # It never began.
             *plans, plan = earlier.earlier_plans
             earlier = dataclasses.replace(earlier, plan=plan, earlier_plans=plans)
         if self.request.overwrite or not earlier.snapshots:
@@ -131,12 +158,17 @@ class Arrival:
                 + f". {_START_AFRESH}."
             )
         by_hand = fit.first_epoch > plan.first_epoch and fit.first_step <= plan.snapshot_steps[-1]
-        tries = self.restored or (by_hand and self.earlier.snapshots_of_plan)
+        tries = self.restored or (by_hand and self.earlier.snapshots)
         if tries and fit.first_batch > plan.first_batch and self._change_of_plan:
             raise ValueError(
                 f"{problem}: {self._change_of_plan}. Put the rate, the epochs, the batch size and "
                 "the callback's arguments back as they were; a finished run can then be extended. "
                 f"{_START_AFRESH}, and delete any backup."
+            )
+        if self.earlier.snapshots and not self._mismatch:
+            raise ValueError(
+                f"{problem}: {_OTHER_WEIGHTS}. Restore one that Keras saved during that run, "
+                f"through BackupAndRestore or load_model. {_START_AFRESH}."
             )
 
     @functools.cached_property
@@ -150,7 +182,7 @@ class Arrival:
 
     @functools.cached_property
     def _change_of_model(self) -> str | None:
-        return architecture.difference(self.earlier.architecture or [], self.model)
+        return architecture.difference(self.earlier.architecture or [], self.model, self.is_own)
 
     def _plan(self, fit: FitCall, cycles_before: int) -> Plan | None:
         try:
@@ -175,10 +207,10 @@ class Arrival:
         return (fit.last_step - end) * fit.batches_per_update > replayed
 
     def _has_weights_of(self, finished: Manifest, custody: Custody) -> bool:
-        newest, own = finished.snapshots[-1], self.model.weights
-        if self.restored and self.fit.first_step >= newest.step:
+        newest, model = finished.snapshots[-1], self.model
+        if self.restored and self.is_own and self.fit.first_step >= newest.step:
             return True  # A backup holds the weights from before any averaging.
-        found = custody.processes.on_chief(lambda: weights.inspect(own)[0], reads=own)
+        found = custody.processes.on_chief(lambda: weights.inspect(model)[0], model.weights)
         return found == newest.fingerprint
 
     def _adds_cycles(self, finished: Manifest) -> bool:

@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from keras_snapshot.ground import objectives
+from keras_snapshot.ground import lora, objectives
 from keras_snapshot.store.manifest import Manifest, Plan, Snapshot
 from keras_snapshot.training import installed_rate, optimizers, plan_checks, restarts
 from keras_snapshot.training.backups import Backups
@@ -30,12 +31,12 @@ class Run:
         request: Request,
         model: keras.Model,
         fit: FitCall,
-        restored: bool,
+        arrival: Arrival | None,
+        before_extra_step: Callable[[], None],
     ) -> None:
         self._backups, self._processes = backups, custody.processes
         self._may_skip = optimizers.may_skip_steps(model.optimizer)
-        earlier = custody.earlier
-        arrival = Arrival(earlier, request, model, fit, restored) if earlier else None
+        self._optimizer = model.optimizer
         self.is_resumed = arrival is not None and not arrival.why_not_a_resume
         if arrival and self.is_resumed:
             manifest, self._whole_fit = dataclasses.replace(arrival.earlier), arrival.whole_fit
@@ -58,12 +59,15 @@ class Run:
         self.run_id, self.num_snapshots = manifest.run_id, manifest.num_cycles
         # Snapshots beyond the count stay listed until the first of them has been taken again.
         kept = [one for one in manifest.snapshots_of_plan if one.step <= fit.first_step]
-        self._has_snapshot = bool(kept)
+        self._has_snapshot, self._cycles_before = bool(kept), manifest.cycles_before
+        self._logs: dict[str, Any] = {}
+        self._fingerprint = 0
         last_kept = kept[-1].cycle if kept else manifest.cycles_before
         cycles = enumerate(plan.snapshot_steps, manifest.cycles_before + 1)
         ahead = [(cycle, end) for cycle, end in cycles if end >= fit.first_step]
         self.progress = Progress(fit, [pair for pair in ahead if pair[0] > last_kept])
-        self._recorder = Recorder(custody, manifest, request)
+        self._recorder = Recorder(custody, manifest, request, fit.first_step)
+        backups.writing = self._recorder.backing_up
         self._last_saved_at = -1  # A count of executions.
         self.epoch = fit.first_epoch  # The one under way.
         # The cycle that has just ended. A backup made at its end holds the weights before a redraw.
@@ -73,9 +77,15 @@ class Run:
         # Should anything below fail, the next fit undoes these, as it does after an interruption.
         self._changes = contextlib.ExitStack()
         self._changes.callback(installed_rate.retrace, model)
-        installed_rate.undo_at_next_fit(model, self._changes)
+        installed_rate.undo_at_next_fit(model, self._changes, before_extra_step)
         self._recorder.prepare(model, self._changes)
         custody.claim()
+        self._recorder.save_lost_snapshot(model, self.is_resumed)
+        if self.is_resumed:
+            self._warn_of_gaps(manifest, custody)
+        with self._processes.scope():
+            if (revived := lora.revive(model)) and model.optimizer.built:
+                optimizers.forget(model.optimizer, revived)
         if not (self.is_resumed or request.save_at_steps):
             optimizers.begin_cycles(model.optimizer)
         for leaf, schedule in zip(optimizers.leaves(model.optimizer), schedules, strict=False):
@@ -87,6 +97,11 @@ class Run:
 
         `next_batch` is the number, within its epoch, of a batch that is about to run.
         """
+        if model.optimizer is not self._optimizer:
+            raise ValueError(
+                "The model was compiled with another optimizer during `fit`, and that one does not "
+                "follow SnapshotCheckpoint's cycles. Keep the optimizer, or use two `fit` calls."
+            )
         batches = optimizers.batches_seen(model.optimizer)
         if self.progress.executions == 1:
             self._after_first_execution(model, batches)
@@ -119,14 +134,44 @@ class Run:
         progress.pending.popleft()
         return self._save(model, cycle)
 
-    def complete_metrics(self, logs: dict[str, Any]) -> None:
-        """At an epoch's end, add its validation results to a snapshot of its last step."""
+    def after_epoch(self, model: keras.Model, logs: dict[str, Any]) -> None:
+        """Add the epoch's validation results to a snapshot of its last step."""
+        self._logs = dict(logs)
         if self._last_saved_at == self.progress.executions:
             self._recorder.complete_metrics(logs)
+        elif not self._processes.are_several:  # They would not agree on when there is time.
+            self._recorder.checkpoints.after_epoch(model)
 
-    def finish(self, model: keras.Model) -> None:
-        """Give the model back as it was, and say if snapshots are unexpectedly missing."""
+    def give_back(self, model: keras.Model) -> None:
+        """At the end of training, undo all changes, and note the weights if the run may go on."""
         self._changes.close()
+        if self.progress.pending and self.progress.executions:
+            self._fingerprint = self._recorder.fingerprint(model)
+            self._processes.on_chief(lambda: self._recorder.record_checkpoint(self._fingerprint))
+
+    def finish(self, model: keras.Model) -> Snapshot | None:
+        """Once other callbacks have had their say, keep the weights of a fit that was cut short."""
+        self._warn_if_short(model)
+        progress, has_any = self.progress, self._has_snapshot or self._cycles_before
+        if not (progress.pending and progress.executions) or (has_any and not model.stop_training):
+            return None
+        # `EarlyStopping` may have brought back the weights of an earlier epoch.
+        logs = self._logs if self._recorder.fingerprint(model) == self._fingerprint else {}
+        cycle = progress.pending[0][0]
+        return self._recorder.save_last_weights(
+            model, cycle, self._step(model), self.epoch + 1, logs
+        )
+
+    def _warn_of_gaps(self, manifest: Manifest, custody: Custody) -> None:
+        listed = {one.cycle for one in manifest.snapshots} | dict(self.progress.pending).keys()
+        if gaps := sorted(set(range(1, self.num_snapshots + 1)) - listed):
+            warnings.warn(
+                f"The run in '{custody.directory}' has no snapshots {gaps}, and this fit resumes "
+                "it after their steps. To take them again, resume from an earlier checkpoint.",
+                stacklevel=2,
+            )
+
+    def _warn_if_short(self, model: keras.Model) -> None:
         planned_end = self.progress.fit.last_step
         missed = [cycle for cycle, step in self.progress.pending if step <= (planned_end or step)]
         if missed and not model.stop_training:
@@ -144,9 +189,8 @@ class Run:
         return fit.first_step == step and fit.first_batch <= batches
 
     def _new_manifest(self, model: keras.Model, plan: Plan) -> Manifest:
-        manifest = Manifest(
-            plan, objectives.to_json(objectives.of_model(model)), restarts.new_seed()
-        )
+        compiled = objectives.to_json(objectives.of_model(model))
+        manifest = Manifest(plan, compiled, restarts.new_seed(), checkpoints=[])
         seed, run_id = self._processes.on_chief(lambda: (manifest.seed, manifest.run_id))
         return dataclasses.replace(manifest, seed=seed, run_id=run_id)
 

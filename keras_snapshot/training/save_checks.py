@@ -1,33 +1,27 @@
-"""Finding out that a model cannot be saved, without paying for a save."""
+"""Finding out before training whether a model can be saved, and how."""
 
 import contextlib
 import io
-import json
 import tempfile
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import h5py
 import keras
 
-from keras_snapshot.ground import copying, internals, pipelines
+from keras_snapshot.ground import internals, model_files, origins, pipelines
 
 _HOOKS = ("save_own_variables", "save_assets")
 
 
-def check(model: keras.Model, weights_only: bool) -> None:
-    """Run the user's own part of a save: the configs, and any layer that stores its own state."""
+def check(model: keras.Model, weights_only: bool, inputs: Any) -> bool:
+    """Run the user's own part of a save, and return whether `model` must be saved in full.
+
+    `inputs` are those of its signature. With them, a model that has parts of the user's is
+    saved, reloaded and compared.
+    """
     pipelines.image_converter(model)  # It raises if no ensemble could hold the model.
-    if not weights_only:
-        try:
-            with internals.uncompiled(model), without_lambda_warnings():
-                json.dumps(keras.saving.serialize_keras_object(model))
-        except Exception as error:
-            raise ValueError(
-                "SnapshotCheckpoint cannot save this model, because Keras cannot describe it. Give "
-                "each custom layer and model a `get_config` method, or pass "
-                f"save_weights_only=True. Keras said: {error}"
-            ) from error
     for layer in _saving_themselves(model):
         try:
             state: dict[str, object] = {}
@@ -43,11 +37,14 @@ def check(model: keras.Model, weights_only: bool) -> None:
                 f"SnapshotCheckpoint cannot save the state of '{layer.name}'. Mend its "
                 f"`save_own_variables` or `save_assets` method, which failed with: {error!r}"
             ) from error
-
-
-def own_state(model: keras.Model) -> list[keras.Variable]:
-    """The variables that `check` reads."""
-    return [variable for layer in _saving_themselves(model) for variable in layer.variables]
+    try:
+        return not weights_only and model_files.needs_full_form(model, inputs)
+    except model_files.ReloadError as error:
+        raise ValueError(
+            "SnapshotCheckpoint cannot save this model so that it loads as it is. Give each custom "
+            "layer and model a `get_config` method that returns its constructor's arguments, or "
+            f"pass save_weights_only=True and load with `model=`. The trial failed with: {error}"
+        ) from error
 
 
 @contextlib.contextmanager
@@ -62,5 +59,6 @@ def _saving_themselves(model: keras.Model) -> list[keras.Layer]:
     return [
         layer
         for layer in internals.all_layers(model)
-        if layer.built and not all(copying.is_stock(getattr(layer, hook, None)) for hook in _HOOKS)
+        if layer.built
+        and not all(origins.is_stock(getattr(type(layer), hook, None)) for hook in _HOOKS)
     ]

@@ -1,5 +1,6 @@
 """The callback that runs the cycles and saves a snapshot at the end of each."""
 
+import dataclasses
 import itertools
 import os
 import threading
@@ -8,6 +9,7 @@ from typing import Any
 
 import keras
 
+from keras_snapshot.ground import arguments
 from keras_snapshot.ground.running_fit import running_fit
 from keras_snapshot.store.run_directory import RunDirectory
 from keras_snapshot.training.attendant import AtCall, Attendant
@@ -27,7 +29,8 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
 
     If the optimizer has a float rate, that becomes the peak of cosine cycles which fill the `fit`
     call, and it is the optimizer's rate again afterwards. If the optimizer has a `CyclicSchedule`,
-    the callback follows it. Any other schedule needs `save_at_steps`.
+    the callback follows it. Any other schedule needs `save_at_steps`. After an early stop, the
+    weights that `fit` ends with are the last snapshot.
 
     Args:
         directory: Where the run is kept: a path, or a URL such as `"gs://bucket/run"`. One
@@ -36,7 +39,7 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
             To extend a finished run, give the number that it should have in all.
         overwrite: Whether to delete another run's snapshots from `directory`, rather than refuse
             it. A run that is being resumed is never deleted, nor is any other file.
-        save_weights_only: Whether to save weights alone, for a model that Keras cannot describe.
+        save_weights_only: Whether to save weights alone, for a model that no file can rebuild.
             Loading then needs `model=`.
         reinitialize: Layers to draw afresh after each snapshot, with their optimizer state:
             `"all"`, a list of names, or a number of last layers. Frozen layers are left alone.
@@ -66,38 +69,51 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
         verbose: int = 1,
     ) -> None:
         super().__init__()
-        self.directory = directory
-        self.verbose = verbose
-        self._store = RunDirectory(directory)
-        self._request = Request(
-            num_snapshots,
-            overwrite,
-            save_weights_only,
-            save_at_steps,
-            output_kinds,
-            reinitialize,
-            first_cycle,
-        )
+        self.directory, self.num_snapshots, self.overwrite = directory, num_snapshots, overwrite
+        self.save_weights_only, self.output_kinds = save_weights_only, output_kinds
+        self.reinitialize, self.first_cycle = reinitialize, first_cycle
+        self.save_at_steps, self.verbose = save_at_steps, verbose
+        for name, checked in vars(self._request()).items():  # A generator is read only once.
+            setattr(self, name, checked)
         self._attendant: Attendant | None = None
-        self._at_call = AtCall(0, [])
+        self._at_call = AtCall(None, [])
+
+    @property
+    def directory(self) -> str | os.PathLike[str]:
+        """Like the other arguments, it can be set for the next `fit`."""
+        return self._directory
+
+    @directory.setter
+    def directory(self, directory: str | os.PathLike[str]) -> None:
+        self._store, self._directory = RunDirectory(directory), directory
 
     def set_model(self, model: keras.Model) -> None:
+        arguments.refuse_keras_2("model", model)
+        if self._attendant and self._attendant.is_running():
+            return  # Another callback has passed this one on to `evaluate` or `predict`.
         super().set_model(model)
         self._attendant = None
-        if running_fit():  # No other callback has run yet, so none has restored.
-            self._at_call = AtCall.of(model.optimizer)
+        if getattr(model, "optimizer", None) is not None:  # No other callback has restored yet.
+            self._at_call = AtCall.of(model.optimizer, is_in_fit=bool(running_fit()))
 
     def on_train_begin(self, logs: Logs = None) -> None:
         fit, self._attendant = running_fit(), None
         if fit is None:
             raise ValueError("SnapshotCheckpoint works inside `model.fit`. Pass it in `callbacks`.")
-        self._check_neighbours(fit.callbacks)
+        request, callbacks = self._request(), fit.callbacks
+        self._check_neighbours(callbacks, request)
+        have_begun = list(itertools.takewhile(lambda other: other is not self, callbacks))
+        if not any(isinstance(one, keras.callbacks.BackupAndRestore) for one in have_begun):
+            self._at_call = dataclasses.replace(
+                AtCall.of(fit.model.optimizer, is_in_fit=True), batches=self._at_call.batches
+            )
+        super().set_model(fit.model)
         # Go first, so that a snapshot is safe before another callback backs up, swaps the weights
-        # or raises, and so that loggers see the rate. `fit` has its own copy of the user's list.
-        fit.callbacks.insert(0, fit.callbacks.pop(fit.callbacks.index(self)))
-        store = _of_trial(self._store, fit.callbacks)
+        # or raises, and so that loggers see the rate.
+        fit.move_to_front(self)
+        store = _of_trial(self._store, callbacks)
         self._attendant = Attendant(
-            fit, lambda: self.model, store, self._request, self._at_call, self._say
+            fit, lambda: self.model, store, request, self._at_call, have_begun, self._say
         )
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
@@ -126,12 +142,17 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
         if attendant:
             attendant.finish()
 
+    def _request(self) -> Request:
+        return Request(**{one.name: getattr(self, one.name) for one in dataclasses.fields(Request)})
+
     def _say(self, message: str) -> None:
         if self.verbose:
             below_progress_bar = "\n" if (self.params or {}).get("verbose") in (1, "auto") else ""
             print(f"{below_progress_bar}{message}", flush=True)
 
-    def _check_neighbours(self, callbacks: list[keras.callbacks.Callback]) -> None:
+    def _check_neighbours(
+        self, callbacks: list[keras.callbacks.Callback], request: Request
+    ) -> None:
         if sum(isinstance(other, SnapshotCheckpoint) for other in callbacks) > 1:
             raise ValueError("A fit can have only one SnapshotCheckpoint. Remove the others.")
         setters = (keras.callbacks.ReduceLROnPlateau, keras.callbacks.LearningRateScheduler)
@@ -142,7 +163,7 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
                     f"BackupAndRestore deletes '{other.backup_dir}' when training ends, and with "
                     f"it the snapshots in '{self._store}'. Give it a directory of its own."
                 )
-            if isinstance(other, setters) and self._request.save_at_steps is None:
+            if isinstance(other, setters) and request.save_at_steps is None:
                 raise ValueError(
                     f"{type(other).__name__} sets the learning rate, which SnapshotCheckpoint runs "
                     "in cycles. Remove it, or pass `save_at_steps` to leave the rate alone."

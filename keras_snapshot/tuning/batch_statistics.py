@@ -13,6 +13,7 @@ from keras_snapshot.ground import internals, signature
 from keras_snapshot.ground.batches import rows_in
 from keras_snapshot.models.beside import Beside
 from keras_snapshot.models.stacking import isolated
+from keras_snapshot.tuning import networks
 
 
 def learning_places(network: keras.Model, inputs: Any) -> list[int]:
@@ -58,9 +59,27 @@ def recompute(
     layers = _normalizers(network)
     for place, total in totals.items():
         layer, (mean, square) = layers[int(place)], total / rows
+        if not np.isfinite(total).all():
+            raise networks.not_finite(
+                "average_weights", f"the statistics of '{layer.name}' are not finite"
+            )
         variance = np.maximum(square - mean**2, 0)
         for weight, value in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
             weight.assign(value.astype(weight.dtype))
+
+
+def held_still(network: keras.Model) -> contextlib.ExitStack:
+    """A scope in which training normalizes by the statistics that `network` has, and keeps them."""
+
+    def inferring(call: Any) -> Any:
+        return functools.wraps(call)(
+            lambda *args, **kwargs: call(*args, **{**kwargs, "training": False})
+        )
+
+    stack = contextlib.ExitStack()
+    for layer in _normalizers(network):
+        stack.enter_context(internals.shadowed(layer, call=inferring(layer.call)))
+    return stack
 
 
 def _normalizers(network: keras.Model) -> list[keras.Layer]:

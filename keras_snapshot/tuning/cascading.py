@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_snapshot.ground import arguments, signature
+from keras_snapshot.ground import arguments, probabilities, signature
 from keras_snapshot.ground.batches import read_batches
 from keras_snapshot.ground.predictions import predictions_of
 from keras_snapshot.models.deriving import derive
@@ -24,6 +24,7 @@ def build_cascade(
     y: Any = None,
     *,
     tolerance: float = 0.002,
+    per_class: bool = True,
     sample_weight: Any = None,
     output: str | int | None = None,
     batch_size: int | None = None,
@@ -45,6 +46,8 @@ def build_cascade(
             labels may be left out.
         tolerance: The accuracy that may be lost on new data, as a fraction: 0.002 is 0.2 points.
             Without labels, the share of the answers that may differ from the ensemble's.
+        per_class: Whether `tolerance` also bounds the recall that each class loses. `False` runs
+            fewer members, and may lose a rare class altogether.
         output: The name or index of the output that decides, if several have classes.
         verbose: `"auto"` shows progress on a long pass, 1 always, and 0 never.
     """
@@ -66,7 +69,9 @@ def build_cascade(
     first = next(outputs)
     shares_trunk = _check_rows(ensemble, batch.inputs)
     parts = predictions_of(itertools.chain([first], outputs))
-    stages = fit_stages(parts, ensemble.member_weights, tolerance)
+    has_units = probabilities.is_sigmoid(first.output) and first.values.ndim > 2
+    units = first.values.shape[-1] if has_units else 1
+    stages = fit_stages(parts, ensemble.member_weights, tolerance, per_class, units)
     make = functools.partial(
         SnapshotCascade,
         **vars(stages),

@@ -1,21 +1,33 @@
 """Training one network to give what an ensemble gives."""
 
+import contextlib
 import inspect
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
-from keras_snapshot.ground import arguments, batches, internals, objectives, signature
+from keras_snapshot.ground import (
+    arguments,
+    batches,
+    internals,
+    lora,
+    objectives,
+    origins,
+    signature,
+)
 from keras_snapshot.ground.signature import Signature
+from keras_snapshot.models.beside import Beside
 from keras_snapshot.models.member_outputs import check_is_ensemble
 from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
-from keras_snapshot.tuning import networks
+from keras_snapshot.tuning import batch_statistics, network_temperature, networks, student_checks
 from keras_snapshot.tuning.lesson import PACKED, Lesson
 
 _PEAK_RATE = 1e-3
 _MAX_STORED_BYTES = 2**30
+_LEAST_ROWS = 8  # For a batch's statistics to mean something.
 
 
 def distill(
@@ -62,38 +74,54 @@ def distill(
     if arguments.non_negative("label_weight", label_weight) > 1:
         raise ValueError(f"`label_weight` must be from 0 to 1. Received: {label_weight}.")
     y, sample_weight = batches.as_array(y), batches.as_array(sample_weight)
-    x, (inputs, labels, _), count = _looked_at(x, y, sample_weight, batch_size, steps)
+    x, first, count = _looked_at(x, y, sample_weight, batch_size, steps)
+    inputs, labels, _ = first
     known = ensemble._signature_for(inputs)
-    taught = ensemble.predict_on_batch(inputs)
+    teacher = ensemble
+    if origins.overrides(ensemble, "predict_step"):  # The student learns what a call gives.
+        teacher = Beside(ensemble, ensemble.call, [ensemble])
+    taught = teacher.predict_on_batch(inputs)
     student = _student(ensemble, student, known, inputs, taught)
 
     size = sum(one.nbytes for one in keras.tree.flatten(taught)) * count
     is_stored = batches.are_arrays(x) and size <= _MAX_STORED_BYTES
     packed = {PACKED: x}
     if is_stored:  # The teacher would give the same at every epoch.
-        packed["soft"] = keras.tree.flatten(ensemble.predict(x, batch_size, verbose=0))
+        packed["soft"] = keras.tree.flatten(teacher.predict(x, batch_size, verbose=0))
+        _refuse_nan(packed["soft"])
     if y is None and sample_weight is not None:  # Keras takes no weights without labels.
         packed["weights"], sample_weight = sample_weight, None
     own = objectives.with_fresh_metrics(objectives.of_model(ensemble))
-    share = label_weight if labels is not None and own.get("loss") is not None else 0.0
-    lesson = Lesson(student, ensemble, known.outputs, temperature, share)
+    share = label_weight if labels is not None and objectives.has_loss(ensemble) else 0.0
+    lesson = Lesson(student, ensemble, known, temperature, share)
     kept = own if labels is not None else ("run_eagerly", "jit_compile")
     lesson.compile(
         optimizer or _default_optimizer(epochs * count), **{k: own[k] for k in kept if k in own}
     )
-    lesson.fit(
-        packed if batches.are_arrays(x) else x,
-        y,
-        sample_weight=sample_weight,
-        batch_size=batch_size,
-        epochs=epochs,
-        steps_per_epoch=steps,
-        shuffle=batches.are_arrays(x),
-        validation_data=validation_data,
-        callbacks=list(callbacks or []),
-        verbose=verbose,
-    )
+    is_small = batches.rows_in(inputs) < _LEAST_ROWS
+    with (
+        student_checks.watching(lesson, first) as guard,
+        batch_statistics.held_still(student) if is_small else contextlib.nullcontext(),
+    ):
+        lesson.fit(
+            packed if batches.are_arrays(x) else x,
+            y,
+            sample_weight=sample_weight,
+            batch_size=batch_size,
+            epochs=epochs,
+            steps_per_epoch=steps,
+            shuffle=batches.are_arrays(x),
+            validation_data=validation_data,
+            callbacks=[guard, *keras.tree.flatten(callbacks or [])],
+            verbose=verbose,
+        )
     return networks.as_drop_in(student, ensemble, known)
+
+
+def _refuse_nan(outputs: list[Any]) -> None:
+    for values in (one for one in outputs if "float" in one.dtype.name):
+        if len(rows := np.flatnonzero(np.isnan(values).reshape(len(values), -1).any(axis=1))):
+            raise networks.not_finite("distill", f"the ensemble gives NaN for sample {rows[0]}")
 
 
 def _looked_at(x: Any, y: Any, weights: Any, batch_size: Any, steps: Any) -> tuple[Any, Any, int]:
@@ -113,7 +141,8 @@ def _looked_at(x: Any, y: Any, weights: Any, batch_size: Any, steps: Any) -> tup
 def _student(
     ensemble: SnapshotEnsemble, given: Any, known: Signature, inputs: Any, taught: Any
 ) -> keras.Model:
-    student = ensemble.members[-1] if given is None else given
+    arguments.refuse_keras_2("student", given)
+    student = ensemble._newest() if given is None else given
     if not isinstance(student, keras.Model):
         raise ValueError(f"`student` must be a Keras model. Received: {given!r}.")
     tensors = signature.map_inputs(keras.ops.convert_to_tensor, inputs)
@@ -135,6 +164,8 @@ def _student(
     theirs_too = set(map(id, ensemble.weights)) & set(map(id, student.trainable_weights))
     if given is None or theirs_too:
         student = networks.copy_of(student, known, "Pass a new model as `student`.")
+        network_temperature.fold(student, known, networks.temperatures_of(ensemble, known), inputs)
+    lora.revive(student)
     if not student.trainable_weights:
         raise ValueError("The student has no trainable weights. Unfreeze the layers to train.")
     return student

@@ -4,15 +4,18 @@
 output for softmax logits and ignores sample weights and masks.
 """
 
+import dataclasses
+import math
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_snapshot.ground import internals, labels, probabilities
-from keras_snapshot.ground.output_kinds import Output
+from keras_snapshot.ground import graphs, internals, labels, objectives, probabilities
+from keras_snapshot.ground.output_kinds import Output, for_each_output
+from keras_snapshot.ground.signature import Signature
 from keras_snapshot.models import tying
-from keras_snapshot.models.combining import log_probabilities, widened
+from keras_snapshot.models.combining import finite, log_probabilities, tempered, widened
 from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
 
 PACKED = "inputs of the student"
@@ -29,13 +32,14 @@ class Lesson(SnapshotEnsemble):
         self,
         student: keras.Model,
         teacher: SnapshotEnsemble,
-        outputs: list[Output],
+        known: Signature,
         temperature: float,
         label_weight: float,
     ) -> None:
-        super().__init__(tying.AsTheyAre([student]), output_kinds=[one.kind for one in outputs])
+        super().__init__(tying.AsTheyAre([student]), output_kinds=[o.kind for o in known.outputs])
         self.teacher = teacher._parts()
-        self._notes.helpers.update(teacher=teacher, losses=[_Soft(o, temperature) for o in outputs])
+        self._notes.signature = known
+        self._teaching = _Teaching(teacher, _soft_losses(teacher, known, temperature))
         self._label_weight = label_weight
 
     @property
@@ -76,21 +80,63 @@ class Lesson(SnapshotEnsemble):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Any:
-        teacher, losses = self._notes.helpers["teacher"], self._notes.helpers["losses"]
+        teacher, losses = self._teaching.teacher, self._teaching.losses
         penalty = internals.total_penalty(self)
-        parts, hard = _unpacked(x), None
+        parts, hard, values = _unpacked(x), None, keras.tree.flatten(y_pred)
         if y is not None and self._label_weight:
-            hard = super().compute_loss(parts[PACKED], y, y_pred, sample_weight, training)
+            plain = [loss.for_labels(one) for loss, one in zip(losses, values, strict=True)]
+            nest = keras.tree.pack_sequence_as(y_pred, plain)
+            hard = super().compute_loss(parts[PACKED], y, nest, sample_weight, training)
         sample_weight = parts.get("weights", sample_weight)
         # After the penalties have been read, since a call of any model clears them.
         soft = parts.get("soft") or keras.tree.flatten(teacher(parts[PACKED], training=False))
         names = [loss.output.name for loss in losses]
         total = penalty
-        for index, (loss, own) in enumerate(zip(losses, keras.tree.flatten(y_pred), strict=True)):
+        for index, (loss, own) in enumerate(zip(losses, values, strict=True)):
             if keras.backend.is_float_dtype(own.dtype):
-                weights = labels.of_output("sample weights", sample_weight, names, index)
-                total += loss(ops.stop_gradient(soft[index]), own, weights)
+                target = ops.stop_gradient(soft[index])
+                own_labels, weights = (
+                    labels.of_output(what, nest if loss.weight else None, names, index)
+                    for what, nest in (("labels", y), ("sample weights", sample_weight))
+                )
+                total += loss.weight * loss(
+                    target, loss.where_labelled(own, target, own_labels), weights
+                )
         return total if hard is None else total + self._label_weight * (hard - total)
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        return super().compute_metrics(_unpacked(x)[PACKED], y, y_pred, sample_weight)
+
+    def test_step(self, *args: Any) -> Any:
+        """The student's own would not report this loss."""
+        return keras.Model.test_step(self, *args)
+
+
+@dataclasses.dataclass
+class _Teaching:
+    """What Keras must not track."""
+
+    teacher: SnapshotEnsemble
+    losses: list["_Soft"]
+
+
+def _soft_losses(teacher: SnapshotEnsemble, known: Signature, temperature: float) -> list["_Soft"]:
+    """For each output. One that the teacher's loss leaves out has a weight of 0."""
+    own, names = objectives.of_model(teacher), [output.name for output in known.outputs]
+    has_loss = [one is not None for one in for_each_output(own.get("loss"), names)]
+    weights = for_each_output(own.get("loss_weights"), names)
+    return [
+        _Soft(
+            output,
+            temperature,
+            weight=(has_loss[i] or not any(has_loss)) * (1.0 if weights[i] is None else weights[i]),
+            calibration=teacher._temperature_of(output),
+            ignored=teacher._ignored_labels(i, output.shape)
+            if has_loss[i] or not names[1:]
+            else (),
+        )
+        for i, output in enumerate(known.outputs)
+    ]
 
 
 def _unpacked(inputs: Any) -> dict[str, Any]:
@@ -103,9 +149,46 @@ class _Soft(keras.Loss):
     For real values it is the squared error.
     """
 
-    def __init__(self, output: Output, temperature: float) -> None:
+    def __init__(
+        self,
+        output: Output,
+        temperature: float,
+        weight: float,
+        calibration: float,
+        ignored: tuple[float, ...],
+    ) -> None:
         super().__init__(name="soft", dtype="float32")
-        self.output, self._temperature = output, temperature
+        self.output, self._temperature, self.weight = output, temperature, weight
+        self._calibration, self._ignored = calibration, ignored
+
+    def for_labels(self, value: Any) -> Any:
+        """The student's output as the members gave theirs in training: without the calibration.
+
+        Or labels that they were trained on would make it as sure as they are.
+        """
+        plain = finite(value) if probabilities.is_logits(self.output) else value
+        plain = tempered(plain, self.output, 1 / self._calibration)
+        return graphs.with_mask(plain, graphs.mask_of(value))
+
+    def where_labelled(self, value: Any, target: Any, y: Any) -> Any:
+        """`value`, with `target` wherever the label is one that the teacher's loss leaves out."""
+        output = self.output
+        is_softmax = probabilities.has_classes(output) and not probabilities.is_sigmoid(output)
+        if y is None or not (is_softmax or self._ignored):
+            return value
+        y, rank = ops.cast(y, "float32"), len(value.shape)
+        y = y if len(y.shape) >= rank else ops.expand_dims(y, output.axis)
+        sides = zip(y.shape[1:], value.shape[1:], strict=False)
+        if len(y.shape) != rank or any(a and b and a not in (1, b) for a, b in sides):
+            return value  # Labels in a form of the loss's own.
+        if is_softmax and y.shape[output.axis] != 1:
+            blanks = [ops.all(y == 0, axis=output.axis, keepdims=True)]
+        else:
+            blanks = [ops.isnan(y) if math.isnan(one) else y == one for one in self._ignored]
+        kept = value
+        for blank in blanks:
+            kept = ops.where(blank, ops.cast(target, value.dtype), kept)
+        return graphs.with_mask(kept, graphs.mask_of(value))
 
     def call(self, y_true: Any, y_pred: Any) -> Any:
         if not probabilities.has_classes(self.output):

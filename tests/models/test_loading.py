@@ -146,14 +146,15 @@ def test_weights_alone_load_into_a_model_that_stays_unchanged(run, build):
     assert_close(model.get_weights(), before)
 
 
-def test_a_model_with_no_config_needs_weights_alone(run):
+def test_a_model_with_no_config_is_saved_whole_or_as_weights(run):
     def build():
         return NoConfig(
             keras.Sequential([NoConfigLayer(layers.Dense(4)), layers.Dense(3, "softmax")])
         )
 
-    with pytest.raises(ValueError, match="save_weights_only=True"):
-        train(build(), run, X, Y)
+    expected = expected_mean(build(), whole := run.with_name("whole"))
+    objects = {"NoConfig": NoConfig, "NoConfigLayer": NoConfigLayer}
+    assert_close(load(whole, custom_objects=objects)(X), expected)
     trained = build()
     expected = expected_mean(trained, run, save_weights_only=True)
     before = trained.get_weights()
@@ -175,15 +176,13 @@ def test_a_model_that_cannot_be_copied_asks_for_a_function(run):
 
 
 @pytest.mark.parametrize("arguments", [{"activation": "tanh"}, {"temperature": 3.0}])
-def test_a_model_that_keras_rebuilds_from_its_defaults_is_caught(run, tmp_path, arguments):
+def test_a_model_that_keras_rebuilds_from_its_defaults_keeps_its_arguments(
+    run, tmp_path, arguments
+):
     expected = expected_mean(HasDefaults(**arguments), run)
-    with pytest.raises(ValueError, match=r"rebuilt the model .* wrongly.*Pass `model=`"):
-        load(run)
-    ensemble = load(run, model=HasDefaults(**arguments))
-    assert_close(ensemble(X), expected)
-    with pytest.raises(ValueError, match="Give that class a `get_config`"):
-        ensemble.save(tmp_path / "ensemble.keras")
-    assert not (tmp_path / "ensemble.keras").exists()
+    for options in {}, {"model": HasDefaults(**arguments)}:
+        load(run, **options).save(tmp_path / "ensemble.keras")
+        assert_close(keras.saving.load_model(tmp_path / "ensemble.keras")(X), expected)
 
 
 def skip_connection(join):

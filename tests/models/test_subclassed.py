@@ -128,15 +128,3 @@ def test_a_model_that_must_not_be_compiled_by_jax():
     ensemble = ks.SnapshotEnsemble([model])
     assert_close(ensemble.predict(X, verbose=0), expected)
     assert_close(ensemble.predict_members(X, verbose=0)[0], expected)
-
-
-def test_a_loss_that_only_the_model_can_compute_is_not_reported_as_zero():
-    class OwnLoss(NamesItsInput):
-        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
-            return ops.mean(y_pred)
-
-    model = OwnLoss()
-    model(X)
-    model.compile("sgd")
-    with pytest.raises(ValueError, match="`compile` on the ensemble with a loss"):
-        ks.SnapshotEnsemble([model]).evaluate(X, np.zeros(24))

@@ -16,6 +16,7 @@ from tests.helpers import (
     equation_2,
     odometer,
     ones,
+    opened,
     saved,
 )
 
@@ -42,11 +43,12 @@ def test_beside_all_of_the_usual_callbacks(run, tmp_path, order):
     assert distance(best) == distance(model) == pytest.approx(sum(RATES))
 
 
-def test_early_stopping_keeps_the_snapshots_so_far_and_their_weights(run):
+def test_early_stopping_keeps_the_snapshots_so_far_and_the_best_weights(run):
     stop = keras.callbacks.EarlyStopping("loss", mode="max", patience=2, restore_best_weights=True)
     model = odometer()
     drive(model, 3, 4, stop, checkpoint(run, 2))
-    assert_snapshots(run, RATES, [6])
+    assert saved(run, "step") == [6, 9]
+    assert [distance(one) for one in opened(run)] == pytest.approx([sum(RATES[:6]), sum(RATES[:3])])
     assert distance(model) == pytest.approx(sum(RATES[:3]))
 
 

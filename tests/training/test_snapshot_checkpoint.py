@@ -64,12 +64,6 @@ def test_a_snapshot_records_the_metrics_known_then(run):
     assert end == {"loss": history.history["loss"][0], "val_loss": pytest.approx(-0.3)}
 
 
-def test_early_stopping_keeps_finished_snapshots_and_adds_none(run):
-    stop = keras.callbacks.EarlyStopping("loss", mode="max", patience=2, restore_best_weights=True)
-    drive(odometer(), 2, 10, stop, checkpoint(run, 5))
-    assert_snapshots(run, equation_2(0.1, 20, 5), [4])
-
-
 def test_a_crash_right_after_a_cycle_loses_nothing(run):
     with pytest.raises(CrashError):
         drive(odometer(), 5, 2, crash_after(4), checkpoint(run, 5))

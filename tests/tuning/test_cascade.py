@@ -198,3 +198,54 @@ def test_bad_arguments_name_their_fix():
         ks.build_cascade(ks.SnapshotEnsemble([classifier()]), X, tolerance=0.2)
     with pytest.raises(ValueError, match="needs class probabilities"):
         ks.build_cascade(ks.SnapshotEnsemble([classifier(None)]), X)
+
+
+def rare_classes(form, rows, generator):
+    """Five members' probabilities and the labels. The best member shies from what is rare."""
+    bias = np.array([0.6, 0.3, 0.3, 0.0, -1.0])[:, None, None]
+    if form == "softmax":
+        truth = 2.5 * generator.normal(size=(rows, 3)) - [0, 0, 7]
+        labels = (truth + generator.gumbel(size=truth.shape)).argmax(axis=1)[:, None]
+        noise = generator.normal(size=(5, rows, 3)) * (0.5 + 0.5 * (bias > -1))
+        return softmax(truth + noise + bias * [0, 0, 1])[:, :, None], labels
+    truth = 2.5 * generator.normal(size=(rows, 2)) - [0, 7]
+    labels = (truth + generator.logistic(size=truth.shape) > 0).astype(int)
+    noise = generator.normal(size=(5, rows, 2)) * (0.5 + 0.5 * (bias > -1))
+    yes = special.expit(truth + noise + bias * [0, 1])
+    units = slice(1 if form == "sigmoid" else 0, 2)
+    return np.stack([1 - yes, yes], axis=-1)[:, :, units], labels[:, units]
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+@pytest.mark.parametrize("form", ["softmax", "sigmoid", "several sigmoids"])
+def test_the_tolerance_holds_for_a_rare_class(form, labelled):
+    generator = np.random.default_rng(0)
+    values, labels = rare_classes(form, 10_000, generator)
+    unseen, truth = rare_classes(form, 200_000, generator)
+    rare, full = values.shape[-1] - 1, unseen.mean(axis=0).argmax(axis=-1)[:, -1]
+    targets = np.eye(rare + 1)[labels] if labelled else None
+    part = Predictions(Output("label", "softmax"), values, targets, np.ones(labels.shape))
+
+    def recall_lost_and_members(per_class):
+        stages = fit_stages([part], [0.2] * 5, 0.01, per_class, units=labels.shape[1])
+        means = np.cumsum(unseen[stages.order], axis=0) / np.arange(1, 6)[:, None, None, None]
+        leads = np.diff(np.sort(means)[..., -2:])[..., 0].min(axis=-1)
+        exits = (leads >= np.array([*stages.thresholds, -1])[:, None]).argmax(axis=0)
+        answers = means[exits, np.arange(len(exits)), -1].argmax(axis=-1)
+        rows = (truth[:, -1] if labelled else full) == rare
+        return (full[rows] == rare).mean() - (answers[rows] == rare).mean(), exits.mean() + 1
+
+    lost, members = recall_lost_and_members(per_class=True)
+    assert lost <= 0.01 < recall_lost_and_members(per_class=False)[0]
+    assert members < 4
+
+
+def test_a_row_stops_once_no_member_could_overturn_it():
+    members, x = [classifier() for _ in range(3)], X * 4
+    ensemble = ks.SnapshotEnsemble(members, member_weights=[1, 1, 8])
+    with pytest.warns(UserWarning, match="that could change an answer"):
+        cascade = ks.build_cascade(ensemble, x)
+    assert cascade.mean_members < 2
+    x = blobs(2000)[0]
+    classes = (one.predict(x, 500, verbose=0).argmax(axis=1) for one in (cascade, ensemble))
+    np.testing.assert_array_equal(*classes)

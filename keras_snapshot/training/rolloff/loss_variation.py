@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from keras_snapshot.ground import arguments
 from keras_snapshot.ground.backend import loss_taps, step_hook
 from keras_snapshot.ground.running_fit import running_fit
 from keras_snapshot.training import installed_rate
@@ -67,6 +68,10 @@ class LossVariation(keras.callbacks.Callback):
             self._changes.callback(optimizer.forget_observations)
         self._hook = step_hook.StepHook(model, self._tally, self._changes)
         installed_rate.retrace(model)
+
+    def set_model(self, model: keras.Model) -> None:
+        arguments.refuse_keras_2("model", model)
+        super().set_model(model)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._epoch = epoch

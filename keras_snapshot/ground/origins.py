@@ -1,0 +1,36 @@
+"""Whose code a class or a function is."""
+
+import functools
+import inspect
+from typing import Any
+
+_LIBRARIES = ("keras", "keras_hub", "keras_snapshot")
+
+
+def is_stock(definition: Any) -> bool:
+    """Whether a class, an instance or a function is Keras's own."""
+    return _package(definition) == "keras"
+
+
+def is_library(definition: Any) -> bool:
+    """Whether a class or function is of a library that tests its saving, and not the user's."""
+    return _package(definition) in _LIBRARIES
+
+
+def overrides(model: Any, method: str) -> bool:
+    """Whether the user's class has this method of its own. For an ensemble, that of its members."""
+    if is_library(type(model)) and hasattr(model, "members"):
+        return overrides(model.members[-1], method)
+    return not is_library(getattr(type(model), method, None))
+
+
+@functools.cache
+def arguments_of(kind: type) -> frozenset[str]:
+    """The names that the constructors of a class and of its parents take."""
+    constructors = (vars(parent).get("__init__") for parent in kind.__mro__[:-1])
+    signatures = map(inspect.signature, filter(inspect.isfunction, constructors))
+    return frozenset(name for signature in signatures for name in signature.parameters)
+
+
+def _package(definition: Any) -> str:
+    return (getattr(definition, "__module__", None) or "keras").split(".")[0]
