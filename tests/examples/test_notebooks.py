@@ -1,5 +1,9 @@
-"""The Colab notebooks run in a real kernel, shortened, on two virtual CPU devices."""
+"""The Colab notebooks run in a real kernel, shortened, on two virtual CPU devices.
 
+`tox -e colab` has Colab's package versions, and there the GPU notebook's own `pip install` runs.
+"""
+
+import os
 import re
 
 import pytest
@@ -8,11 +12,25 @@ from tests.helpers import ROOT, saved
 
 pytestmark = pytest.mark.backends("tensorflow")  # Each chooses its own, and both need TensorFlow.
 
-# It follows the notebook's parameters, and comes before Keras is imported.
+HAS_COLABS_VERSIONS = os.environ.get("TOX_ENV_NAME") == "colab"
+
+# It follows the notebook's parameters, and comes before the installation.
+COLAB = """
+import subprocess, sys, types
+drive = types.SimpleNamespace(mount=print, flush_and_unmount=lambda: print("Flushed"))
+sys.modules["google.colab"] = types.SimpleNamespace(auth=None, drive=drive)
+PACKAGE, real_run = "{package}", subprocess.run
+if not {installs}:
+    subprocess.run = lambda *_, **__: None
+"""
+
+# It follows the installation, and comes before Keras is imported.
 SHORTENED = """
 STORAGE, DATA_DIR, DATASET = "{folder}/storage", "{folder}", "shades"
 EPOCHS, NUM_SNAPSHOTS, BATCH_SIZE = 4, 2, 8
 
+subprocess.run = real_run
+del sys.modules["google.colab"]
 import os
 os.environ.update(KERAS_BACKEND="{backend}", JAX_NUM_CPU_DEVICES="2", NO_GCE_CHECK="true")
 import numpy as np, tensorflow as tf, tensorflow_datasets as tfds
@@ -47,6 +65,8 @@ keras.utils.set_random_seed(0)
 
 @pytest.mark.parametrize(("name", "backend"), [("gpu", "tensorflow"), ("tpu", "jax")])
 def test_a_notebook_trains_resumes_and_serves(tmp_path, name, backend):
+    if (name == "gpu") != HAS_COLABS_VERSIONS:
+        pytest.skip("the GPU notebook runs under `tox -e colab`, and the other one elsewhere")
     import nbclient
     import nbformat
 
@@ -61,6 +81,9 @@ def test_a_notebook_trains_resumes_and_serves(tmp_path, name, backend):
             cells.append(nbformat.v4.new_code_cell(source, metadata={"tags": ["raises-exception"]}))
         cells.append(cell)
         if "parameters" in tags:
+            source = COLAB.format(package=ROOT.as_posix(), installs=HAS_COLABS_VERSIONS)
+            cells.append(nbformat.v4.new_code_cell(source))
+        if '"pip", "install"' in cell.source:
             source = SHORTENED.format(folder=tmp_path.as_posix(), backend=backend)
             cells.append(nbformat.v4.new_code_cell(source))
     notebook.cells = cells
@@ -70,3 +93,4 @@ def test_a_notebook_trains_resumes_and_serves(tmp_path, name, backend):
     assert re.search("Resuming the run in .* after step 20", printed)
     assert saved(tmp_path / "storage/run", "step") == [20, 40]
     assert "Served accuracy on one batch: 1.000" in printed
+    assert printed.endswith("Flushed\n")
