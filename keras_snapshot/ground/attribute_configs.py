@@ -4,9 +4,7 @@ Keras describes a subclassed model that has no `get_config` by its constructor's
 `get_config` may leave an argument out. This needs neither that method nor the constructor.
 """
 
-import argparse
 import contextlib
-import dataclasses
 import functools
 import json
 import types
@@ -72,6 +70,11 @@ class _Writer:
         weights = internals.own_weights(layer)
         for one in (layer, *weights):
             self._numbers.setdefault(id(one), len(self._numbers))
+        graph = copying.plain_graph(layer)
+        wired = [
+            self._numbers.setdefault(id(one), len(self._numbers))
+            for one in copying.layers_of_graph(graph)
+        ]
         # First, and in Keras's order, by which it names them in a weights file.
         layers = list(map(self._other, internals.inner_layers(layer)))
         attributes = []
@@ -85,6 +88,8 @@ class _Writer:
             "class": keras.saving.get_registered_name(type(layer)),
             "numbers": [self._numbers[id(one)] for one in (layer, *weights)],
             "frame": keras.saving.serialize_keras_object(copying.frame_of(layer)),
+            "graph": keras.saving.serialize_keras_object(graph),
+            "wired": wired,
             "layers": layers,
             "attributes": attributes,
         }
@@ -96,9 +101,10 @@ class _Writer:
             return {"layer": self.layer(value)}
         if isinstance(value, types.MethodType) and id(value.__self__) in self._numbers:
             return {"known": self._numbers[id(value.__self__)], "method": value.__name__}
-        is_record = dataclasses.is_dataclass(type(value)) and not hasattr(value, "get_config")
-        if is_record or isinstance(value, types.SimpleNamespace | argparse.Namespace):
-            return {"record": settings.encode(vars(value), self._other)}
+        if settings.is_record(value):
+            names = [name for name, one in vars(type(value)).items() if isinstance(one, property)]
+            fields = {**vars(value), **{name: getattr(value, name) for name in names}}
+            return {"record": settings.encode(fields, self._other)}
         config = keras.saving.serialize_keras_object(value)
         is_layer = isinstance(value, keras.Layer)
         if isinstance(value, keras.Variable) or (
@@ -118,7 +124,9 @@ class _Reader:
         kind = keras.saving.get_registered_object(data["class"])
         if not (isinstance(kind, type) and issubclass(kind, keras.Layer)):
             raise TypeError(f"Could not locate class '{data['class']}'.")
-        layer = copying.framed(kind, keras.saving.deserialize_keras_object(data["frame"]))
+        frame, graph = keras.saving.deserialize_keras_object([data["frame"], data["graph"]])
+        layer = copying.framed(kind, frame, graph)
+        self._known.update(zip(data["wired"], copying.layers_of_graph(graph), strict=True))
         parts = [layer, *internals.own_weights(layer)]
         self._known.update(zip(data["numbers"], parts, strict=True))
         for inner in data["layers"]:

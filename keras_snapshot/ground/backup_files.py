@@ -34,6 +34,9 @@ def take_over(backup: Backup, save: Callable[[], None], load: Callable[[], None]
 def write(backup: Backup, notes: dict[str, Any]) -> None:
     """Have Keras write a backup, with `notes` in the same file as the weights."""
     _delete_drafts(backup)
+    if backup.double_checkpoint and file_utils.exists(backup._weights_path):
+        with files.replacing(backup._prev_weights_path) as previous:
+            file_utils.copy(backup._weights_path, previous)
     # The weights go in first, since a resume needs nothing else.
     with (
         files.replacing(backup._training_metadata_path) as position,
@@ -51,7 +54,34 @@ def read(backup: Backup) -> dict[str, Any] | None:
     if not file_utils.exists(backup._weights_path):
         type(backup)._load_model(backup)
         return None
-    with files.readable(backup._weights_path) as weights:
+    try:
+        return _read(backup, backup._weights_path)
+    except OSError:
+        if not file_utils.exists(backup._prev_weights_path):
+            raise
+    return _read(backup, backup._prev_weights_path)
+
+
+def check_writable(backup: Backup) -> None:
+    """Fail now if a backup could not take the place of the last one."""
+    probe = file_utils.join(backup.backup_dir, ".probe")
+    try:
+        for _ in range(2):
+            with files.replacing(probe) as draft:
+                Path(draft).write_text("probe")
+    except Exception as error:  # Each file system has errors of its own.
+        raise OSError(
+            f"Backups cannot be written to '{backup.backup_dir}', or not replaced there by a "
+            f"rename: {error}. Give BackupAndRestore another directory."
+        ) from error
+    finally:
+        with contextlib.suppress(Exception):
+            file_utils.remove(probe)
+            _delete_if_empty(backup.backup_dir)
+
+
+def _read(backup: Backup, path: str) -> dict[str, Any]:
+    with files.readable(path, name=os.path.basename(backup._weights_path)) as weights:
         with h5py.File(weights) as file:
             notes: dict[str, Any] = json.loads(file[_NOTES][()]) if _NOTES in file else {}
         # With notes, the other file is not read: it may be older or newer than the weights.
@@ -70,14 +100,18 @@ def delete(backup: Backup) -> None:
     _delete_drafts(backup)
     for path in filter(file_utils.exists, (getattr(backup, name) for name in _PATHS)):
         file_utils.remove(path)
-    if file_utils.exists(backup.backup_dir) and not file_utils.listdir(backup.backup_dir):
-        with contextlib.suppress(OSError):  # It may be a link or a mount.
-            file_utils.rmtree(backup.backup_dir)
+    _delete_if_empty(backup.backup_dir)
 
 
 def set_epoch(backup: Backup, epoch: int) -> None:
     """Left alone, a backup by step says epoch 0 throughout the first epoch after a restore."""
     backup._current_epoch = epoch
+
+
+def _delete_if_empty(directory: str) -> None:
+    if file_utils.exists(directory) and not file_utils.listdir(directory):
+        with contextlib.suppress(OSError):  # It may be a link or a mount.
+            file_utils.rmtree(directory)
 
 
 def _delete_drafts(backup: Backup) -> None:

@@ -32,9 +32,9 @@ def copy_model(model: keras.Model, inputs: Any) -> keras.Model:
     """Return an uncompiled copy of `model` with its weights. `inputs` are its signature's."""
     copy = copy_architecture(model)
     build(copy, inputs)
+    settings.apply(copy, settings.of(model))
     pairs = weights.side_by_side([copy, model])
     set_weights(copy, [(own, original.value) for own, original in pairs])
-    settings.apply(copy, settings.of(model))
     # A config does not hold what was set on an inner layer or a weight afterwards.
     for own, original in zip(*map(internals.all_layers, (copy, model)), strict=False):
         own.trainable = original.trainable
@@ -129,8 +129,9 @@ def _copy(value: Any, copies: Copies) -> Any:
     if isinstance(value, keras.Sequential | keras.Function) and origins.is_stock(type(value)):
         copy = clone_graph(value, lambda inner: _copy(inner, copies))
     elif isinstance(value, keras.Sequential | keras.Function):  # It may have a `call` of its own.
-        copy = value.from_config(value.get_config())
-        _copy_vocabularies(value, copy)
+        copy = (
+            _copy_attributes(value, copies) if is_all_users(value) else _copy_layer(value, copies)
+        )
     elif isinstance(value, keras.layers.Lambda):
         copy = value  # It has no state, and its config would lose the function's globals.
     elif isinstance(value, keras.Model):
@@ -172,7 +173,9 @@ def _copy_attributes(layer: keras.Layer, copies: Copies) -> keras.Layer:
     A subclassed model needs this: unless it has its own `get_config`, Keras describes it by its
     constructor's defaults, whatever arguments it was given.
     """
-    copy = copies[id(layer)] = framed(type(layer), frame_of(layer))
+    graph = copies[-id(layer)] = plain_graph(layer)  # Kept alive, so that its `id` stays its own.
+    graph = None if graph is None else _copy(graph, copies)
+    copy = copies[id(layer)] = framed(type(layer), frame_of(layer), graph)
     copies.update(
         zip(map(id, internals.own_weights(layer)), internals.own_weights(copy), strict=True)
     )
@@ -207,13 +210,26 @@ def frame_of(layer: keras.Layer) -> dict[str, Any]:
     }
 
 
-def framed(kind: Any, frame: dict[str, Any]) -> keras.Layer:
-    """An instance of `kind` with nothing but `frame`. It is left for the caller to mark `built`."""
+def plain_graph(layer: keras.Layer) -> keras.Model | None:
+    """For a subclass of a functional or a Sequential model, a plain model of the same layers."""
+    graph = internals.graph_of(layer)
+    return None if graph is None else keras.Model(graph.input, graph.output, name=layer.name)
+
+
+def framed(kind: Any, frame: dict[str, Any], graph: keras.Model | None) -> keras.Layer:
+    """An instance of `kind` with nothing but `frame` and `graph`. The caller marks it `built`."""
     layer = kind.__new__(kind)
-    base = keras.Model if issubclass(kind, keras.Model) else keras.Layer
-    base.__init__(layer, **{name: frame[name] for name in ("name", "dtype", "autocast")})
+    base: Any = keras.Model if issubclass(kind, keras.Model) else keras.Layer
+    if graph is None:
+        base.__init__(layer, **{name: frame[name] for name in ("name", "dtype", "autocast")})
+    elif issubclass(kind, keras.Sequential):
+        keras.Sequential.__init__(layer, graph.layers, name=frame["name"])
+    else:  # Keras makes such a class a child of `Functional` when it first has an instance.
+        base = next(filter(origins.is_library, kind.__mro__))
+        base.__init__(layer, inputs=graph.input, outputs=graph.output, name=frame["name"])
     for name in ("activity_regularizer", "trainable", "supports_masking", "supports_jit"):
-        setattr(layer, name, frame[name])
+        if getattr(layer, name) != frame[name]:  # Setting `trainable` reaches the inner layers.
+            setattr(layer, name, frame[name])
     for weight in frame["weights"]:
         # All in one list, so that they keep their order.
         added = layer.add_weight(initializer="zeros", **{**weight, "trainable": True})
@@ -223,9 +239,10 @@ def framed(kind: Any, frame: dict[str, Any]) -> keras.Layer:
 
 
 def is_all_users(layer: keras.Layer) -> bool:
-    """Whether it is the user's class, with none of Keras's above it but `Layer` or `Model`."""
+    """Whether it is the user's class, with none of Keras's above it but `Layer` or a model's."""
     base = next(filter(origins.is_library, type(layer).__mro__))
-    return base is not type(layer) and base in (keras.Layer, keras.Model)
+    is_wired = origins.is_stock(base) and internals.graph_of(layer) is not None
+    return base is not type(layer) and (is_wired or base in (keras.Layer, keras.Model))
 
 
 def _copy_vocabularies(source: keras.Layer, target: keras.Layer) -> None:

@@ -58,13 +58,17 @@ def replacing(path: str) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def readable(path: str) -> Iterator[str]:
-    """Yield a local path that holds the file `path`, and that HDF5 can lock, as it insists on."""
-    if not is_url(path) and (os.path.isdir(path) or can_lock(Path(path))):
+def readable(path: str, name: str | None = None) -> Iterator[str]:
+    """Yield a local path that holds the file `path`, and that HDF5 can lock, as it insists on.
+
+    Keras goes by a file's suffix, so it can be given another `name`.
+    """
+    own = os.path.basename(path)
+    if name in (None, own) and not is_url(path) and (os.path.isdir(path) or can_lock(Path(path))):
         yield path
         return
     with tempfile.TemporaryDirectory() as folder:
-        file_utils.copy(path, copy := os.path.join(folder, os.path.basename(path)))
+        file_utils.copy(path, copy := os.path.join(folder, name or own))
         yield copy
 
 

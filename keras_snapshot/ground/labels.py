@@ -1,6 +1,7 @@
 """Labels and sample weights, in the forms that people have them, lined up with an output."""
 
 import contextlib
+import math
 from typing import Any
 
 import keras
@@ -11,6 +12,8 @@ from keras_snapshot.ground.output_kinds import Output, name_of_path
 from keras_snapshot.ground.probabilities import Array, has_classes, is_sigmoid
 
 Shape = tuple[int, ...]
+
+_USUAL_BLANKS = (-1.0, -100.0, 0.0, 255.0, math.nan)
 
 
 def of_output(what: str, nest: Any, names: list[str], index: int) -> Any:
@@ -52,24 +55,36 @@ def weights_of(weights: Array | None, places: Shape) -> Array:
     return weights
 
 
-def ignored_by(
-    losses: list[loss_probes.Loss], output: Output, shape: loss_probes.Shape
-) -> tuple[float, ...]:
-    """The labels that an output's loss leaves out. `losses` are from `Signature.losses`."""
-    found: list[float] = []
-    for loss in losses:
-        if isinstance(loss, keras.Loss):
-            with contextlib.suppress(Exception):  # A user's `get_config` can fail in any way.
-                found += [float(loss.get_config()["ignore_class"])]
+class Blanks:
+    """Finds the labels that an output's loss leaves out. `losses` are from `Signature.losses`."""
+
+    def __init__(self, losses: list[loss_probes.Loss], output: Output) -> None:
         # Keras's own say what they ignore, and on some backends pass over any label out of range.
-        if not origins.is_stock(loss):
-            is_softmax = has_classes(output) and not is_sigmoid(output)
-            found += loss_probes.ignored_labels(loss, shape, output.axis if is_softmax else None)
-    return tuple(found)
+        self._losses = [loss for loss in losses if not origins.is_stock(loss)]
+        self._axis = output.axis if has_classes(output) and not is_sigmoid(output) else None
+        self._is_blank: dict[float, bool] = {}
+        self._lowest, self._highest = math.inf, -math.inf
+        for loss in (one for one in losses if isinstance(one, keras.Loss)):
+            with contextlib.suppress(Exception):  # A user's `get_config` can fail in any way.
+                self._is_blank[float(loss.get_config()["ignore_class"])] = True
+
+    def among(self, labels: Array | None, shape: loss_probes.Shape) -> tuple[float, ...]:
+        """Those found so far, of the usual ones and the extremes of the labels seen."""
+        tried = list(_USUAL_BLANKS)
+        if self._losses and labels is not None and (finite := labels[np.isfinite(labels)]).size:
+            self._lowest = min(self._lowest, float(finite.min()))
+            self._highest = max(self._highest, float(finite.max()))
+            tried += [self._lowest, self._highest]
+        for label in (one for one in tried if one not in self._is_blank):
+            found = (loss_probes.ignores(loss, shape, self._axis, label) for loss in self._losses)
+            self._is_blank[label] = any(found)
+        return tuple(label for label, is_blank in self._is_blank.items() if is_blank)
 
 
 def _are_ignored(labels: Array, ignored: tuple[float, ...]) -> Array:
-    return np.isin(labels, ignored) | (np.isnan(labels) & np.isnan(ignored).any())
+    return np.isin(labels.astype(np.float32), np.array(ignored, np.float32)) | (
+        np.isnan(labels) & np.isnan(ignored).any()
+    )
 
 
 def targets(

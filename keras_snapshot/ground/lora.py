@@ -42,6 +42,24 @@ def adapters(model: keras.Layer) -> list[Adapter]:
     return [found for layer in internals.all_layers(model) if (found := adapter_of(layer))]
 
 
+def layout_of(layer: keras.Layer) -> list[Any]:
+    """The rank and the alpha of a layer, and what in it trains. A parent's config may lack it."""
+    rank, alpha = (layer.lora_rank, layer.lora_alpha) if adapter_of(layer) else (None, None)
+    frozen = [weight.name for weight in internals.own_weights(layer) if not weight.trainable]
+    return [rank, alpha, layer.trainable, sorted(frozen)]
+
+
+def set_layout(layer: keras.Layer, layout: list[Any]) -> None:
+    """Give `layer` what `layout_of` gave. Its parents must have had theirs."""
+    rank, alpha, trainable, frozen = layout
+    if rank and layer.built and not adapter_of(layer):
+        layer.enable_lora(rank, lora_alpha=alpha)
+    if layer.trainable != trainable:
+        layer.trainable = trainable
+    for weight in internals.own_weights(layer):
+        weight.trainable = weight.name not in frozen
+
+
 def is_merged(adapter: Adapter) -> bool:
     return not np.any(adapter.b.numpy())
 

@@ -17,7 +17,7 @@ ROWS = 6
 _ANY_SIDE = 5
 _SMALL_SIDE, _FEW_VALUES = 16, 2**16
 _MARGINS = (-3.0, -1.5, -0.5, 0.0, 0.25, 0.5)
-_USUAL_BLANKS = (-1.0, -100.0, 0.0, 255.0, math.nan)
+_SCALES = (1, 1 / 16, 16)  # A loss may apply a temperature to its logits.
 
 
 def kind_of(loss: Loss, shape: Shape) -> tuple[str | None, int]:
@@ -45,14 +45,9 @@ def is_distance(loss: Loss, shape: Shape) -> bool:
     )
 
 
-def ignored_labels(loss: Loss, shape: Shape, class_axis: int | None) -> tuple[float, ...]:
-    """Those of the labels that usually mark a blank for which `loss` ignores the prediction."""
-
-    def find() -> Iterator[float]:
-        probes = list(_probes(loss, shape))
-        yield from (one for one in _USUAL_BLANKS if any(p.ignores(one, class_axis) for p in probes))
-
-    return trials.apart(lambda: tuple(find()))
+def ignores(loss: Loss, shape: Shape, class_axis: int | None, label: float) -> bool:
+    """Whether `loss` takes `label` for a blank, and ignores the prediction that goes with it."""
+    return trials.apart(lambda: any(one.ignores(label, class_axis) for one in _probes(loss, shape)))
 
 
 def _probes(loss: Loss, shape: Shape) -> Iterator["_Probe"]:
@@ -92,29 +87,32 @@ class _Probe:
         """It falls as the true class pulls ahead, and only differences between classes count."""
         is_true, forms, offsets = self._classes(axis)
 
-        def suits(labels: Any) -> bool:
+        def suits(labels: Any, scale: float) -> bool:
             def at(margin: float, shift: float = 0) -> float:
-                return self(labels, margin * is_true + shift * (1 + offsets / 2))
+                return self(
+                    labels, scale * margin * is_true + max(scale, 1) * shift * (1 + offsets / 2)
+                )
 
-            if not _falls(at):
-                return False
-            level, span = at(0.5), at(-3) - at(0.5)
-            return all(abs(at(0.5, by) - level) < 0.05 * span for by in (-3, 3)) and _levels_off(at)
+            return _falls(at) and not _feels_shifts(at, share=0.05) and _levels_off(at)
 
-        return any(map(suits, forms))
+        return any(suits(labels, scale) for scale in _SCALES for labels in forms)
 
     def takes_sigmoid_logits(self, _: int = -1) -> bool:
-        """It falls as either answer moves its own way, through 0, and then levels off."""
+        """It falls as either answer moves its own way, and unlike a ranking knows where 0 is."""
         labels = self._is_yes
 
-        def at(yes: float, no: float) -> float:
-            return self(labels, np.where(labels, yes, -no))
+        def suits(scale: float) -> bool:
+            def at(yes: float, no: float, shift: float = 0) -> float:
+                return self(labels, scale * np.where(labels, yes, -no) + max(scale, 1) * shift)
 
-        return (
-            _falls(lambda margin: at(1, margin))
-            and _falls(lambda margin: at(margin, 1))
-            and _levels_off(lambda margin: at(margin, margin))
-        )
+            return (
+                _falls(lambda margin: at(1, margin))
+                and _falls(lambda margin: at(margin, 1))
+                and _feels_shifts(lambda margin, shift=0: at(margin, margin, shift), share=0.01)
+                and _levels_off(lambda margin: at(margin, margin))
+            )
+
+        return any(map(suits, _SCALES))
 
     def takes_sigmoid(self, _: int = -1) -> bool:
         """It grows without bound as either answer's probability goes to 0."""
@@ -190,10 +188,18 @@ def _falls(loss_at: Callable[[float], float]) -> bool:
 
 def _levels_off(loss_at: Callable[[float], float]) -> bool:
     """It neither climbs back as a distance does, nor stops as a hinge does, nor falls for ever."""
-    wrong, start, near, further, far, furthest = map(loss_at, (-40, 0.5, 1.5, 3, 20, 40))
+    start, wrong = loss_at(0), loss_at(-8192)
+    ladder = [loss_at(2.0**power) - start for power in range(-5, 14)]
     # Put so that NaN passes, which a plain log(sigmoid(z)) gives that far out.
-    climbs = furthest - start > (wrong - start) / 2
-    return not (climbs or near == further or far - furthest > 0.01 * abs(start))
+    fall = -min((one for one in ladder if not math.isnan(one)), default=0)
+    climbs, sinks = ladder[-1] > (wrong - start) / 2, ladder[-2] - ladder[-1] > 0.01 * fall
+    stops = any(a - b > 0.05 * fall and b == ladder[-1] for a, b in itertools.pairwise(ladder))
+    return not (climbs or sinks or stops)
+
+
+def _feels_shifts(loss_at: Callable[..., float], share: float) -> bool:
+    level, span = loss_at(0.5), loss_at(-3) - loss_at(0.5)
+    return not all(abs(loss_at(0.5, shift) - level) < share * span for shift in (-10, 10))
 
 
 def _diverges(loss_at: Callable[[float], float]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from keras_snapshot.ground import attribute_configs, copying, internals
+from keras_snapshot.ground import attribute_configs, copying, internals, settings
 from keras_snapshot.ground.signature import is_graph
 
 Place = tuple[int, tuple[str, ...]]  # A model's index, and the layer names that lead into it.
@@ -54,11 +54,13 @@ def from_config(config: dict[str, Any]) -> list[keras.Model]:
 
 @keras.saving.register_keras_serializable("keras_snapshot")
 class InFull(keras.Layer):
-    """Stands in a file for one model that `to_config` has described, and gives that model."""
+    """Stands in a file for one model that `to_config` has described, with its `settings`."""
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        return from_config(config)[0]
+        (model,) = from_config(config)
+        settings.apply(model, config["settings"])
+        return model
 
 
 def _places(layer: keras.Layer, place: Place) -> Iterator[tuple[Place, keras.Layer]]:

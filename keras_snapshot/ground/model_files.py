@@ -20,9 +20,11 @@ from keras_snapshot.ground import (
     lora,
     model_configs,
     origins,
+    settings,
     signature,
     trials,
 )
+from keras_snapshot.ground.backend import steps
 
 # A trial holds a second copy of the weights. Beyond this, only the config is tried.
 MAX_TRIED_WEIGHTS = 2**28
@@ -40,9 +42,9 @@ def save(model: keras.Model, path: str, in_full: bool) -> None:
         if not in_full:
             model.save(path)
             return
-        config = attribute_configs.entry(
-            model_configs.InFull, model_configs.to_config([model], [True])
-        )
+        own = settings.of_users_layers(settings.of(model), model)
+        described = {**model_configs.to_config([model], [True]), "settings": own}
+        config = attribute_configs.entry(model_configs.InFull, described)
         if model.compiled:
             config["compile_config"] = keras.saving.serialize_keras_object(
                 model.get_compile_config()
@@ -56,14 +58,16 @@ def save(model: keras.Model, path: str, in_full: bool) -> None:
                     archive.write(file, file.relative_to(folder))
 
 
-def load(path: str, inputs: Any, safe_mode: bool) -> keras.Model:
-    """The model in a file, uncompiled. `inputs` are those of its signature, if that is known."""
+def load(path: str, inputs: Any, safe_mode: bool, own: settings.Settings) -> keras.Model:
+    """The model in a file, uncompiled. `inputs` and `own` settings are its, as far as known."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*cannot be built automatically")
         warnings.filterwarnings("ignore", message=_NO_OPTIMIZER)
         model = keras.saving.load_model(path, compile=False, safe_mode=safe_mode)
     # Keras builds a subclassed model on floats, and if that fails, loads nothing into it.
-    if copying.build(model, inputs) or lora.adapters(model):
+    was_empty = copying.build(model, inputs)
+    settings.apply(model, settings.of_lora(own))
+    if was_empty or lora.adapters(model):
         load_weights(model, path)
     return model
 
@@ -122,7 +126,10 @@ def check_members(path: str, members: list[keras.Model], inputs: Any) -> None:
 
 
 def is_doubtful(model: keras.Model) -> bool:
-    """Whether it has a class of the user's, or a layer in two places. Others always reload."""
+    """Whether it has a class of the user's, a layer in two places, or one that is quantized.
+
+    Keras's own layers are known to reload otherwise.
+    """
     layers = internals.all_layers(model)
     held = [
         id(inner)
@@ -130,7 +137,8 @@ def is_doubtful(model: keras.Model) -> bool:
         if origins.is_stock(type(layer))
         for inner in internals.inner_layers(layer)
     ]
-    return len(set(held)) < len(held) or not all(origins.is_library(type(one)) for one in layers)
+    is_plain = all(origins.is_library(type(one)) and not one.quantization_mode for one in layers)
+    return len(set(held)) < len(held) or not is_plain
 
 
 def runs_on(model: keras.Model, inputs: Any) -> bool:
@@ -165,7 +173,7 @@ def _reload(
     ):
         write(path := f"{folder}/trial.keras")
         try:
-            reloaded = read(path) if read else [load(path, inputs, safe_mode=False)]
+            reloaded = read(path) if read else [load(path, inputs, False, settings.of(models[0]))]
         except TypeError as error:
             if "Could not locate" in str(error):
                 return  # That is for the user's `custom_objects`.
@@ -177,15 +185,42 @@ def _reload(
 def _compare(model: keras.Model, reloaded: keras.Model, inputs: Any) -> None:
     if found := architecture.difference(architecture.describe(model), reloaded):
         raise ValueError(f"once it is reloaded, {found}")
+    _compare_results(_call, model, reloaded, inputs, "outputs")
+    # What only these methods read may come from the settings, which Keras alone does not need.
+    settings.apply(reloaded, settings.of_users_layers(settings.of(model), reloaded))
+    for name, run in (("predict_step", _predict), ("compute_loss", _loss)):
+        if origins.overrides(model, name):
+            _compare_results(run, model, reloaded, inputs, f"results from `{name}`")
+
+
+def _compare_results(
+    run: Callable[..., Any], model: keras.Model, reloaded: keras.Model, inputs: Any, what: str
+) -> None:
+    def result(one: keras.Model) -> list[Any] | None:
+        values = [(variable, variable) for variable in (*one.variables, *one.metrics_variables)]
+        return trials.steady_result(functools.partial(run, one, inputs), values)
+
     try:
-        expected = trials.steady_result(functools.partial(_call, model, inputs))
+        expected = result(model)
     except Exception:  # It needs real data.
         return
-    if expected is not None and not trials.are_close(
-        expected, trials.arrays(_call(reloaded, inputs))
-    ):
-        raise ValueError("once it is reloaded, it gives other outputs")
+    if expected is not None and not trials.are_close(expected, result(reloaded) or []):
+        raise ValueError(f"once it is reloaded, it gives other {what}")
 
 
 def _call(model: keras.Model, inputs: Any) -> Any:
     return model(signature.example(inputs), **internals.call_arguments(model))
+
+
+def _predict(model: keras.Model, inputs: Any) -> Any:
+    data = keras.utils.pack_x_y_sample_weight(signature.example(inputs))
+    return steps.run(model, "predict_step", data)
+
+
+def _loss(model: keras.Model, inputs: Any) -> Any:
+    outputs = _call(model, inputs)
+    labels = keras.tree.map_structure(lambda one: keras.ops.cast(one > 0.3, one.dtype), outputs)
+    with internals.with_loss(model, None):
+        return internals.compute_loss(
+            model, signature.example(inputs), labels, outputs, None, False
+        )

@@ -52,6 +52,13 @@ class RunningFit:
             return True
         return False
 
+    def is_same(self, other: "RunningFit") -> bool:
+        return self._frame is other._frame
+
+    def before_each_execution(self, task: Callable[[], Any]) -> None:
+        hook = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_, **__: task())
+        self._list.callbacks.append(hook)
+
     def after_all(self, hook: str, task: Callable[[], None]) -> None:
         """From within `hook`, have `task` run once every callback has had that hook."""
 

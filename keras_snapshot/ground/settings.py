@@ -1,32 +1,53 @@
 """The plain attributes of a model's layers, which neither its weights nor its config need hold."""
 
+import argparse
 import contextlib
+import copy
+import dataclasses
+import inspect
+import itertools
 import json
+import types
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_snapshot.ground import internals, origins
+from keras_snapshot.ground import internals, lora, origins
 
 # As JSON text, under "place of the layer/its class/attribute".
 Settings = dict[str, str]
 
+_LORA = "(lora)"
+_MISSING = object()
 _LARGEST_ARRAY = 4096
 _LONGEST_TEXT = 2**17
 
 
-def of(model: keras.Layer, users_only: bool = False) -> Settings:
+def of(model: keras.Layer) -> Settings:
     """All plain attributes of the user's layers, and the numbers and activations of the others."""
-    found = {}
+    found, has_lora = {}, bool(lora.adapters(model))
     for place, layer in enumerate(internals.all_layers(model)):
-        if users_only and origins.is_library(type(layer)):
-            continue
+        if has_lora:
+            found[f"{place}/{type(layer).__name__}/{_LORA}"] = json.dumps(lora.layout_of(layer))
         for name, value in _attributes(layer).items():
             if (text := _text(value)) is not None:
                 found[f"{place}/{type(layer).__name__}/{name}"] = text
     return found
+
+
+def of_lora(all_settings: Settings) -> Settings:
+    """Those that add weights, and so must be applied before any are loaded."""
+    return {key: text for key, text in all_settings.items() if key.endswith(_LORA)}
+
+
+def of_users_layers(all_settings: Settings, model: keras.Layer) -> Settings:
+    """Those for the user's layers in `model`, and those of LoRA."""
+    layers = enumerate(internals.all_layers(model))
+    places = {str(place) for place, layer in layers if not origins.is_library(type(layer))}
+    own = {key: text for key, text in all_settings.items() if key.partition("/")[0] in places}
+    return {**of_lora(all_settings), **own}
 
 
 def changes(before: Settings, now: Settings) -> Settings:
@@ -39,10 +60,12 @@ def apply(model: keras.Layer, wanted: Settings) -> None:
     known = {f"{place}/{type(layer).__name__}": layer for place, layer in enumerate(layers)}
     for key, text in wanted.items():
         owner, _, name = key.rpartition("/")
-        own = _attributes(known[owner]) if owner in known else {}
-        if name in own and _text(own[name]) != text:
-            value = decode(json.loads(text), keras.saving.deserialize_keras_object)
-            setattr(known[owner], name, value)
+        if name == _LORA and owner in known:
+            lora.set_layout(known[owner], json.loads(text))
+        elif owner in known and _is_settable(known[owner], name):
+            own = getattr(known[owner], name, _MISSING)
+            if _text(own) != text:
+                setattr(known[owner], name, _value(text, own))
 
 
 def encode(value: Any, other: Callable[[Any], Any]) -> Any:
@@ -76,23 +99,65 @@ def _attributes(layer: keras.Layer) -> dict[str, Any]:
         if name == "activation" or (isinstance(value, float | int) and _is_argument(layer, name))
     }
     is_library = origins.is_library(type(layer))
-    return numbers if is_library else {**numbers, **internals.users_attributes(layer)}
+    if is_library:
+        return numbers
+    own_classes = itertools.takewhile(lambda one: not origins.is_library(one), type(layer).__mro__)
+    defaults = {  # An attribute of the class, which a callback may set on the instance.
+        name: getattr(layer, name)
+        for kind in own_classes
+        for name, value in vars(kind).items()
+        if isinstance(value, float | int | str) and not name.startswith("__")
+    }
+    return {**defaults, **numbers, **internals.users_attributes(layer)}
+
+
+def _is_settable(layer: keras.Layer, name: str) -> bool:
+    if origins.is_library(type(layer)):
+        return name in _attributes(layer)
+    return not name.startswith("__") and not hasattr(keras.Model, name)
+
+
+def is_record(value: Any) -> bool:
+    """Whether it is an object that only holds options."""
+    is_dataclass = dataclasses.is_dataclass(type(value)) and not hasattr(value, "get_config")
+    return is_dataclass or isinstance(value, types.SimpleNamespace | argparse.Namespace)
+
+
+def _value(text: str, own: Any) -> Any:
+    """What `_text` gave `text` for. A record becomes a changed copy of `own`, of its class."""
+
+    def constant(data: Any) -> Any:
+        if not (isinstance(data, dict) and "record" in data):
+            return keras.saving.deserialize_keras_object(data)
+        record = copy.copy(own) if is_record(own) else types.SimpleNamespace()
+        vars(record).update(decode(data["record"], constant))
+        return record
+
+    return decode(json.loads(text), constant)
 
 
 def _is_argument(layer: keras.Layer, name: str) -> bool:
     kind: Any = type(layer)
-    return name in origins.arguments_of(kind) and not hasattr(keras.Layer, name)
+    is_kerass = hasattr(keras.Layer, name) or name.startswith("lora_")
+    return name in origins.arguments_of(kind) and not is_kerass
 
 
 def _text(value: Any) -> str | None:
     def constant(leaf: Any) -> Any:
+        if is_record(leaf) and leaf is value:
+            return {"record": encode(vars(leaf), constant)}
         is_array = isinstance(leaf, np.ndarray | np.generic) or keras.ops.is_tensor(leaf)
-        if is_array and getattr(leaf, "trainable", None) is None:
-            if np.prod(leaf.shape) <= _LARGEST_ARRAY:
-                return keras.saving.serialize_keras_object(leaf)
-        elif leaf is getattr(keras.activations, getattr(leaf, "__name__", ""), None):
-            return keras.saving.serialize_keras_object(leaf)
-        raise TypeError
+        if is_array and not hasattr(leaf, "trainable"):
+            is_constant = np.prod(leaf.shape) <= _LARGEST_ARRAY
+        else:  # Of Keras's own, so that it loads anywhere, and with no state.
+            is_plain = inspect.isfunction(leaf) or isinstance(leaf, keras.Loss | keras.Regularizer)
+            is_constant = is_plain and origins.is_stock(leaf)
+        if not is_constant:
+            raise TypeError
+        config = keras.saving.serialize_keras_object(leaf)
+        if inspect.isfunction(leaf) and keras.saving.deserialize_keras_object(config) is not leaf:
+            raise TypeError
+        return config
 
     with contextlib.suppress(Exception):  # It may be anything, such as a tensor left by a trace.
         if len(text := json.dumps(encode(value, constant))) <= _LONGEST_TEXT:

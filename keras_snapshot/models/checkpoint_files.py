@@ -36,7 +36,7 @@ def load(
     for path in paths:
         with files.readable(path) if _is_file(path) else contextlib.nullcontext(path) as local:
             if model is None:
-                member = rebuilding.from_file(local, path, None, safe_mode)
+                member = rebuilding.from_file(local, path, None, safe_mode, {})
             else:
                 member = rebuilding.new_member(model, inputs)
                 rebuilding.check_is_model_of_run(member, model, expected)

@@ -35,11 +35,15 @@ class LoadedRun:
         snapshots = self.manifest.snapshots if self.manifest else []
         return {one.file: one.settings for one in snapshots if one.settings}
 
+    @property
+    def first_settings(self) -> settings.Settings:
+        return (self.manifest.settings if self.manifest else None) or {}
+
     def rewind(self, member: keras.Model) -> None:
         """Give `member` the run's first settings, where it may have been left with others."""
-        if self.manifest and (first := self.manifest.settings):
-            keys = set(settings.of(member, users_only=True)).union(*self.changed_settings.values())
-            settings.apply(member, {key: text for key, text in first.items() if key in keys})
+        first, varied = self.first_settings, set[str]().union(*self.changed_settings.values())
+        wanted = {key: text for key, text in first.items() if key in varied}
+        settings.apply(member, {**settings.of_users_layers(first, member), **wanted})
 
     def of_members(self, entries: Sequence[Any] | None) -> list[Any] | None:
         """Of one entry for each file, those of the files that were loaded."""
@@ -172,7 +176,9 @@ class Loader:
         with self.store.local_file(file, run.files[file]) as path:
             if self.model is None:
                 with copying.under_policy(manifest.dtype_policy if manifest else None):
-                    member = rebuilding.from_file(path, shown, inputs, self.safe_mode)
+                    member = rebuilding.from_file(
+                        path, shown, inputs, self.safe_mode, run.first_settings
+                    )
                 run.rewind(member)
                 rebuilding.check_rebuilt(member, shown, expected)
             else:

@@ -12,7 +12,7 @@ from keras_snapshot.models import tying
 
 def to_config(members: list[keras.Model], inputs: Any) -> dict[str, Any]:
     """Describe `members`, uncompiled. `inputs` are those of their signature, if that is known."""
-    own = [settings.of(member, users_only=True) for member in members]
+    own = [_settings_of(member) for member in members]
     forms: dict[str, bool] = {}  # One trial serves all members that are alike.
 
     def needs_full_form(member: keras.Model, its_settings: settings.Settings) -> bool:
@@ -25,6 +25,12 @@ def to_config(members: list[keras.Model], inputs: Any) -> dict[str, Any]:
 
     config = model_configs.to_config(members, list(map(needs_full_form, members, own)))
     return {**config, "settings": own, "dtype_policy": copying.policy_of(members[-1])}
+
+
+def _settings_of(member: keras.Model) -> settings.Settings:
+    """Keras's own layers have theirs in their configs."""
+    needs_any = model_files.is_doubtful(member) or lora.adapters(member)
+    return settings.of_users_layers(settings.of(member), member) if needs_any else {}
 
 
 def from_config(config: dict[str, Any]) -> list[keras.Model]:

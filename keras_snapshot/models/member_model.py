@@ -133,9 +133,9 @@ class MemberModel(saving.SavesMembers):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Any:
-        if not origins.overrides(self, "compute_loss"):
+        if not origins.overrides(member := self._owner_of_loss(), "compute_loss"):
             return super().compute_loss(x, y, y_pred, sample_weight, training)
-        member, penalties = self._newest(), self.losses
+        penalties = self.losses
         with stand_in.standing_in(member, self), internals.with_penalties(member, penalties):
             return internals.compute_loss(member, x, y, y_pred, sample_weight, training)
 
@@ -268,15 +268,16 @@ class MemberModel(saving.SavesMembers):
         """The newest of the members that run."""
         return self.members[self._counted()[-1]]
 
-    def _ignored_labels(self, index: int, shape: tuple[int | None, ...]) -> tuple[float, ...]:
-        """The labels that the loss of an output leaves out."""
-        known, helpers = self._notes.signature, self._notes.helpers
+    def _blanks(self, index: int) -> labels.Blanks:
+        """What tells the labels that the loss of an output leaves out."""
+        known = self._notes.signature
         assert known is not None
-        if (key := f"ignored by {index}") not in helpers:
-            losses = known.losses(self._newest(), self.loss if self.compiled else None)[index]
-            helpers[key] = labels.ignored_by(losses, known.outputs[index], shape)
-        ignored: tuple[float, ...] = helpers[key]
-        return ignored
+        losses = known.losses(self._newest(), self.loss if self.compiled else None)[index]
+        return labels.Blanks(losses, known.outputs[index])
+
+    def _owner_of_loss(self) -> keras.Model:
+        """The model whose `compute_loss` counts."""
+        return self._newest()
 
     def _is_called_by(self, step: str, data: Any) -> bool:
         """Whether the members' own `step` calls the model, and not just its layers."""

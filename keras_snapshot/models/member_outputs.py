@@ -34,6 +34,7 @@ def member_outputs(
         run: What to run on a batch's inputs, in place of the members.
     """
     check_is_ensemble(ensemble, caller)
+    blanks = None
     for batch in batches:
         if needs_labels and batch.labels is None:
             raise ValueError(
@@ -49,13 +50,15 @@ def member_outputs(
                 f"`{caller}` needs class probabilities or real values, but the output "
                 f"'{names[index]}' is of type {values.dtype}. Use an output of scores."
             )
+        own_labels = labels.of_output("labels", batch.labels, names, index)
+        blanks = blanks or ensemble._blanks(index)
         yield MemberOutputs(
             outputs[index],
             values,
-            labels.of_output("labels", batch.labels, names, index),
+            own_labels,
             labels.of_output("sample weights", batch.weights, names, index),
             mask,
-            ensemble._ignored_labels(index, values.shape[1:]),
+            blanks.among(own_labels, values.shape[1:]),
         )
 
 

@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 
-from keras_snapshot.ground import architecture, arguments, copying, internals, model_files
+from keras_snapshot.ground import architecture, arguments, copying, internals, model_files, settings
 from keras_snapshot.ground.architecture import Description
+from keras_snapshot.ground.settings import Settings
 from keras_snapshot.ground.signature import is_graph
 
 _CANNOT_COPY = (
@@ -18,10 +19,10 @@ _CANNOT_COPY = (
 ModelSource: TypeAlias = keras.Model | Callable[[], keras.Model]
 
 
-def from_file(path: str, shown: str, inputs: Any, safe_mode: bool) -> keras.Model:
+def from_file(path: str, shown: str, inputs: Any, safe_mode: bool, own: Settings) -> keras.Model:
     """The model in the file at `path`, which the user knows as `shown`."""
     try:
-        return model_files.load(path, inputs, safe_mode)
+        return model_files.load(path, inputs, safe_mode, own)
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"Keras cannot rebuild the model in {shown}. Pass `model=` with a model of the same "
@@ -58,6 +59,8 @@ def new_member(source: ModelSource, inputs: Any) -> keras.Model:
             f"`model` must be a Keras model, or a function that returns one. Received: {source!r}."
         )
     copying.build(member, inputs)
+    if isinstance(source, keras.Model):
+        settings.apply(member, settings.of_lora(settings.of(source)))
     return member
 
 

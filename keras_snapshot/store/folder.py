@@ -168,7 +168,7 @@ class Folder:
 def _located(name: str) -> tuple[Any, str]:
     """The file system of a directory, and its path there, with no character read as syntax."""
     if not (files.is_url(name) or name.startswith("file:")):
-        return LocalFileSystem(), Path(os.path.abspath(files.expanded(name))).as_posix()
+        return LocalFileSystem(), Path(files.expanded(name)).absolute().as_posix()
     # fsspec takes `::` for a chain of protocols, which it is only before another URL.
     protocols, separator, path = name.rpartition("://")
     colons = uuid.uuid4().hex

@@ -76,6 +76,7 @@ class Manifest:
     dtype_policy: str | None = optional()
     settings: Settings | None = optional()  # After the first step.
     checkpoints: list[int] | None = optional()  # Fingerprints of other weights that it has had.
+    has_extra_steps: bool = optional(False)  # If so, the count does not tell the epoch.
 
     @property
     def cycles_before(self) -> int:

@@ -34,7 +34,7 @@ class RunWriter:
     def open(self, manifest: Manifest, earlier: Manifest | None) -> None:
         """Put `manifest` in the place of `earlier`, and delete the files that only that needed."""
         manifest.writer = uuid.uuid4().hex[:6]
-        self._write(manifest)
+        self.write(manifest)
         kept = {snapshot.file for snapshot in manifest.snapshots}
         for name in self._directory.names():
             if earlier and earlier.owns(name) and name not in kept:
@@ -64,7 +64,7 @@ class RunWriter:
         manifest.checkpoints = [*(manifest.checkpoints or ()), fingerprint][-MAX_CHECKPOINTS:]
         lock = None if self._is_needed() else Lock(self._directory, lambda: True)
         try:
-            self._write(manifest)
+            self.write(manifest)
         finally:
             if lock:
                 lock.release()
@@ -73,7 +73,7 @@ class RunWriter:
         """Replace the metrics of the newest snapshot."""
         if metrics != manifest.snapshots[-1].metrics:
             manifest.snapshots[-1] = dataclasses.replace(manifest.snapshots[-1], metrics=metrics)
-            self._write(manifest)
+            self.write(manifest)
 
     def _publish(
         self, manifest: Manifest, save: Callable[[str], None], weights_only: bool, record: Any
@@ -88,11 +88,11 @@ class RunWriter:
     def _list(self, manifest: Manifest, snapshots: list[Snapshot]) -> None:
         dropped = {one.file for one in manifest.snapshots} - {one.file for one in snapshots}
         manifest.snapshots = snapshots
-        self._write(manifest)
+        self.write(manifest)
         for file in dropped:
             self._directory.remove(file)
 
-    def _write(self, manifest: Manifest) -> None:
+    def write(self, manifest: Manifest) -> None:
         text = manifest.dumps()
         self._check_unchanged()
         self._directory.write_bytes(MANIFEST, text)

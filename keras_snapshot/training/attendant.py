@@ -89,6 +89,7 @@ class Attendant:
             run.restart_if_due(self._model())
         progress.count_execution()
         self._bookmark.executions += 1
+        self._bookmark.is_reloaded = False  # What a callback loads is the run's.
 
     def after_execution(self) -> None:
         if (run := self._run) is not None and run.progress.slack <= 0:
@@ -114,7 +115,7 @@ class Attendant:
         if run is not None:
             run.give_back(model)
             if run.progress.pending:
-                self._bookmark.is_interrupted = False
+                self._bookmark.is_interrupted = self._bookmark.is_reloaded = False
                 bookmark.put_on(model.optimizer, self._bookmark)
         self._fit.after_all("on_train_end", self._after_the_end)
 
@@ -154,6 +155,7 @@ class Attendant:
                 f"The processes begin at different epochs and steps: {starts}. Restore the same "
                 "backup on each, from a directory that all of them can read."
             )
+        self._backups.check_writable()
         self._custody = Custody(self._store, self._processes, self._fit.is_running, backup)
         if backup and place:
             self._accept(backup.directory, place, model)

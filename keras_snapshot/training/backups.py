@@ -68,6 +68,10 @@ class Backups:
         place, manifest = found[1].get("bookmark"), found[1].get("manifest")
         return Restored(found[0], place and Bookmark(**place), manifest)
 
+    def check_writable(self) -> None:
+        for backup in self._copies:
+            self._processes.on_chief(functools.partial(backup_files.check_writable, backup))
+
     def note_epoch(self, epoch: int) -> None:
         for backup in self._copies:
             backup_files.set_epoch(backup, epoch)
@@ -110,6 +114,9 @@ class Backups:
         state = [*model.variables, *model.optimizer.variables, *model.metrics_variables]
         place = bookmark.of_optimizer(model.optimizer)
         with self.writing() as manifest:
-            notes = {"bookmark": place and vars(place), "manifest": manifest}
+            notes = {
+                "bookmark": place and {**vars(place), "is_reloaded": False},
+                "manifest": manifest,
+            }
             self._processes.on_chief(lambda: backup_files.write(backup, notes), reads=state)
         self._has_saved = True

@@ -1,6 +1,7 @@
 """Which run a backup, or an interrupted optimizer, belongs to, and where in it that stands."""
 
 import dataclasses
+from typing import Any
 
 import keras
 
@@ -16,6 +17,7 @@ class Bookmark:
     epoch: int
     executions: int  # Those of `epoch` that have run.
     is_interrupted: bool = True  # If not, its `fit` returned, with snapshots still to come.
+    is_reloaded: bool = False  # Whether a file has been loaded over the model since.
 
 
 def of_optimizer(optimizer: keras.Optimizer) -> Bookmark | None:
@@ -24,4 +26,11 @@ def of_optimizer(optimizer: keras.Optimizer) -> Bookmark | None:
 
 
 def put_on(optimizer: keras.Optimizer, bookmark: Bookmark | None) -> None:
-    vars(optimizer)[_ATTRIBUTE] = bookmark
+    def load_own_variables(store: Any) -> None:
+        if (own := of_optimizer(optimizer)) is not None:
+            own.is_reloaded = True
+        type(optimizer).load_own_variables(optimizer, store)
+
+    vars(optimizer).update({_ATTRIBUTE: bookmark, "load_own_variables": load_own_variables})
+    if bookmark is None:
+        del vars(optimizer)["load_own_variables"]

@@ -11,10 +11,12 @@ import keras
 from keras_snapshot.ground import internals, weights
 
 _SHARE_OF_TIME = 0.005
+# What Keras's files, Orbax, PyTorch and `tf.train.Checkpoint` call on the model to save it.
+_READERS = ("save_own_variables", "get_state_tree", "state_dict", "_trackable_children")
 
 
 class CheckpointLog:
-    """Passes the model's fingerprint to `record` whenever Keras saves it, and after epochs."""
+    """Passes the model's fingerprint to `record` whenever it is saved, and after epochs."""
 
     def __init__(self, record: Callable[[int], None]) -> None:
         self._record = record
@@ -34,11 +36,8 @@ class CheckpointLog:
 
             return wrapper
 
-        hooks = {
-            "save_own_variables": noting(model.save_own_variables),
-            "get_state_tree": noting(model.get_state_tree),  # For Orbax.
-            "save": noting(model.save, (".h5", ".hdf5")),
-        }
+        hooks = {name: noting(getattr(model, name)) for name in _READERS if hasattr(model, name)}
+        hooks["save"] = noting(model.save, (".h5", ".hdf5"))
         changes.enter_context(internals.shadowed(model, **hooks))
 
     def note(self, model: keras.Model) -> None:

@@ -27,6 +27,8 @@ class Custody:
         self.directory, self.processes = directory, processes
         self.writer = RunWriter(directory, is_needed)
         text, names = processes.on_chief(self._look)
+        if text is not None and backup and _is_cut_short(text, backup.manifest):
+            text = None
         self.earlier = directory.parse(None if text is None else text.encode("latin-1"))
         if backup and backup.manifest and backup.bookmark:
             copy = Manifest.loads(backup.manifest.encode("latin-1"), backup.directory)
@@ -57,3 +59,9 @@ class Custody:
             self.writer.claim()
             self.writer.text = self.directory.manifest_text()
         return self.text, self.directory.names()
+
+
+def _is_cut_short(text: str, copy: str | None) -> bool:
+    """Whether `text` is only the beginning of a manifest, and of the same run as `copy`."""
+    identity = text.partition('"snapshots"')[0]
+    return copy is not None and copy.startswith(identity) and not text.endswith("\n}")

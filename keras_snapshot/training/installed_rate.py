@@ -108,6 +108,8 @@ def undo_at_next_fit(
         if force:
             return type(model).make_train_function(model, force=True)
         if fit and fit.is_running():
+            if (nested := running_fit()) and nested.model is model and not nested.is_same(fit):
+                nested.before_each_execution(before_extra_step)
             before_extra_step()
             return inner()
         changes.close()

@@ -96,10 +96,8 @@ class Recorder:
             manifest.signature = found.with_kinds(model, model.loss, kinds).to_json()
 
         def enter() -> list[str]:
-            names, ahead = custody.directory.names(), manifest.snapshots_of_plan
-            lost = [
-                s for s in manifest.snapshots if s.file not in names and s.cycle != to_save_again
-            ]
+            ahead, is_whole = manifest.snapshots_of_plan, custody.directory.is_whole
+            lost = [s for s in manifest.snapshots if s.cycle != to_save_again and not is_whole(s)]
             to_come = [
                 s for s in lost if not s.ends_cycle or (s in ahead and s.step > self._first_step)
             ]
@@ -141,10 +139,11 @@ class Recorder:
         record = {"cycle": cycle, "step": step, "epoch": epoch, "metrics": _scalars(logs)}
 
         def write() -> dict[str, Any] | str:
-            for newest in self.manifest.snapshots[-1:]:
-                is_ahead = newest.ends_cycle and newest.cycle >= cycle  # It is worth more.
-                if is_ahead or newest.fingerprint == weights.inspect(model)[0]:
-                    return ""
+            snapshots, fingerprint = self.manifest.snapshots, weights.inspect(model)[0]
+            if any(one.ends_cycle and one.cycle >= cycle for one in snapshots):
+                return ""  # A resume has not yet caught up with those, which are worth more.
+            if any(one.fingerprint == fingerprint for one in snapshots[-1:]):
+                return ""
             return self._write(model, {**record, "ends_cycle": False})
 
         outcome = self._on_chief(write, reads=model.variables)
@@ -196,6 +195,11 @@ class Recorder:
     def record_checkpoint(self, fingerprint: int) -> None:
         if self._is_open and self._custody.processes.is_chief:
             self._custody.writer.add_checkpoint(self.manifest, fingerprint)
+
+    def record_extra_steps(self) -> None:
+        if self._is_open and not self.manifest.has_extra_steps:
+            self.manifest.has_extra_steps = True
+            self._on_chief(lambda: self._custody.writer.write(self.manifest))
 
     def _check(self, model: keras.Model) -> None:
         """If `fit` builds the model, or its inputs are unknown, this is done again after a step."""

@@ -23,7 +23,7 @@ def is_model_of(
     earlier: Manifest, model: keras.Model, bookmark: Bookmark | None, processes: Processes
 ) -> bool:
     """Whether `model` is the run's: by its optimizer's or its backup's word, or by its weights."""
-    if bookmark and bookmark.run_id == earlier.run_id:
+    if bookmark and bookmark.run_id == earlier.run_id and not bookmark.is_reloaded:
         return True
     if earlier.has_had(processes.on_chief(lambda: weights.inspect(model)[0], model.weights)):
         return True
@@ -68,7 +68,7 @@ class Arrival:
         if bookmark and not (bookmark.is_interrupted and bookmark.run_id == earlier.run_id):
             bookmark = None
         place = None
-        if optimizers.may_skip_steps(self.model.optimizer):
+        if earlier.has_extra_steps or optimizers.may_skip_steps(self.model.optimizer):
             if bookmark is None:
                 return None
             place = bookmark.epoch, bookmark.executions
@@ -165,6 +165,8 @@ class Arrival:
                 "the callback's arguments back as they were; a finished run can then be extended. "
                 f"{_START_AFRESH}, and delete any backup."
             )
+        if self.earlier.snapshots and self.is_own and fit.first_epoch > plan.first_epoch:
+            raise ValueError(f"{problem}: {self._mismatch}. {_START_AFRESH}.")
         if self.earlier.snapshots and not self._mismatch:
             raise ValueError(
                 f"{problem}: {_OTHER_WEIGHTS}. Restore one that Keras saved during that run, "
@@ -199,7 +201,8 @@ class Arrival:
     def _overruns(self) -> bool:
         """Whether the call brings a budget of its own, and not just what the run had left."""
         fit, plan = self.fit, self.earlier.plan
-        if fit.last_step is None:
+        has_moved = fit.first_epoch > plan.first_epoch or fit.skipped
+        if fit.last_step is None or (self.earlier.has_extra_steps and has_moved):
             return False
         end = max(self.whole_fit.last_step or 0, plan.snapshot_steps[-1])
         # A model that was saved in mid-epoch may have to replay that epoch.

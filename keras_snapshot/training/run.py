@@ -105,6 +105,9 @@ class Run:
         batches = optimizers.batches_seen(model.optimizer)
         if self.progress.executions == 1:
             self._after_first_execution(model, batches)
+        fit = self.progress.fit
+        if batches > fit.first_batch + fit.batches_in(self.progress.executions):
+            self._recorder.record_extra_steps()
         cycle = self.progress.take_due(batches, about_to_run=next_batch is not None)
         if cycle is None:
             return None

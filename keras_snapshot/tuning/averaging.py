@@ -10,6 +10,7 @@ import numpy as np
 from keras_snapshot.ground import architecture, probabilities
 from keras_snapshot.ground.batches import read_batches, rows_in
 from keras_snapshot.ground.output_kinds import Output
+from keras_snapshot.models import randomness
 from keras_snapshot.models.member_outputs import check_is_ensemble
 from keras_snapshot.models.runner import lined_up
 from keras_snapshot.models.side_by_side import SideBySide
@@ -84,8 +85,9 @@ def average_weights(
     pairs = [*zip(members, views, strict=True), (network, None)]
     side_by_side = SideBySide(ensemble, lambda one: [result(*pair, one) for pair in pairs], network)
     stacks = list(map(side_by_side.on_batch, _first_rows(iter(sample), lambda inputs: inputs)))
+    is_random = randomness.is_random(network, [known.inputs], {})
     for output, each in zip(known.outputs, zip(*stacks, strict=True), strict=True):
-        _check_has_not_collapsed(output, [values for values, _ in each], shares)
+        _check_has_not_collapsed(output, [values for values, _ in each], shares, is_random)
     temperatures = networks.temperatures_of(ensemble, known)
     left = network_temperature.fold(network, known, temperatures, sample[0])
     return networks.as_drop_in(network_temperature.appended(network, known, left), ensemble, known)
@@ -98,7 +100,9 @@ def _first_rows(batches: Iterator[Any], inputs_of: Callable[[Any], Any]) -> Iter
         yield batch
 
 
-def _check_has_not_collapsed(output: Output, batches: list[Any], shares: list[float]) -> None:
+def _check_has_not_collapsed(
+    output: Output, batches: list[Any], shares: list[float], is_random: bool
+) -> None:
     """Raise if the network, which is the last in `batches`, strays further than members do.
 
     Within one basin it lies nearer to the ensemble than they. The unit is the variance of the
@@ -117,6 +121,8 @@ def _check_has_not_collapsed(output: Output, batches: list[Any], shares: list[fl
     pooled = probabilities.pooled(values[:-1], shares)
     *members, network = (float(np.mean((own - pooled) ** 2)) for own in values)
     usual, variance = float(np.dot(shares, members)), float(pooled.var(axis=0).mean())
+    if is_random:  # Its draws are its own, and those of the members are part of their mean.
+        usual = usual * 4 if len(shares) > 1 else network
     if not network <= usual + _LEEWAY * variance + 1e-12:
         unit = variance or 1.0
         raise ValueError(

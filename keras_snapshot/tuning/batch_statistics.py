@@ -15,6 +15,8 @@ from keras_snapshot.models.beside import Beside
 from keras_snapshot.models.stacking import isolated
 from keras_snapshot.tuning import networks
 
+_LEAST_ROWS = 8
+
 
 def learning_places(network: keras.Model, inputs: Any) -> list[int]:
     """Which `BatchNormalization` layers training updates. One may be frozen, or told not to."""
@@ -68,13 +70,20 @@ def recompute(
             weight.assign(value.astype(weight.dtype))
 
 
-def held_still(network: keras.Model) -> contextlib.ExitStack:
-    """A scope in which training normalizes by the statistics that `network` has, and keeps them."""
+def held_on_small_batches(network: keras.Model) -> contextlib.ExitStack:
+    """A scope in which a batch too small to have statistics is normalized as in inference."""
 
     def inferring(call: Any) -> Any:
-        return functools.wraps(call)(
-            lambda *args, **kwargs: call(*args, **{**kwargs, "training": False})
-        )
+        @functools.wraps(call)
+        def wrapper(inputs: Any, **options: Any) -> Any:
+            usual = functools.partial(call, inputs, **options)
+            held = functools.partial(usual, training=False)
+            rows = ops.shape(inputs)[0] if options.get("training") else 0
+            if isinstance(rows, int):
+                return held() if rows < _LEAST_ROWS else usual()
+            return ops.cond(rows < _LEAST_ROWS, held, usual)
+
+        return wrapper
 
     stack = contextlib.ExitStack()
     for layer in _normalizers(network):

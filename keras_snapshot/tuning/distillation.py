@@ -1,6 +1,5 @@
 """Training one network to give what an ensemble gives."""
 
-import contextlib
 import inspect
 import itertools
 from collections.abc import Sequence
@@ -27,7 +26,6 @@ from keras_snapshot.tuning.lesson import PACKED, Lesson
 
 _PEAK_RATE = 1e-3
 _MAX_STORED_BYTES = 2**30
-_LEAST_ROWS = 8  # For a batch's statistics to mean something.
 
 
 def distill(
@@ -93,15 +91,14 @@ def distill(
         packed["weights"], sample_weight = sample_weight, None
     own = objectives.with_fresh_metrics(objectives.of_model(ensemble))
     share = label_weight if labels is not None and objectives.has_loss(ensemble) else 0.0
-    lesson = Lesson(student, ensemble, known, temperature, share)
+    lesson = Lesson(student, ensemble, known, temperature, share, labels if y is None else y)
     kept = own if labels is not None else ("run_eagerly", "jit_compile")
     lesson.compile(
         optimizer or _default_optimizer(epochs * count), **{k: own[k] for k in kept if k in own}
     )
-    is_small = batches.rows_in(inputs) < _LEAST_ROWS
     with (
         student_checks.watching(lesson, first) as guard,
-        batch_statistics.held_still(student) if is_small else contextlib.nullcontext(),
+        batch_statistics.held_on_small_batches(student),
     ):
         lesson.fit(
             packed if batches.are_arrays(x) else x,
@@ -145,6 +142,13 @@ def _student(
     student = ensemble._newest() if given is None else given
     if not isinstance(student, keras.Model):
         raise ValueError(f"`student` must be a Keras model. Received: {given!r}.")
+    if origins.overrides(ensemble, "predict_step") and not origins.overrides(
+        student, "predict_step"
+    ):
+        raise ValueError(
+            "The members have a `predict_step` of their own, and `student` has none, so it would "
+            "predict something else. Give its class the same method."
+        )
     tensors = signature.map_inputs(keras.ops.convert_to_tensor, inputs)
     answer = student(tensors, **internals.call_arguments(student))
     shapes = [[tuple(one.shape[1:]) for one in keras.tree.flatten(own)] for own in (answer, taught)]

@@ -9,9 +9,10 @@ import math
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
-from keras_snapshot.ground import graphs, internals, labels, objectives, probabilities
+from keras_snapshot.ground import graphs, internals, labels, objectives, origins, probabilities
 from keras_snapshot.ground.output_kinds import Output, for_each_output
 from keras_snapshot.ground.signature import Signature
 from keras_snapshot.models import tying
@@ -35,11 +36,12 @@ class Lesson(SnapshotEnsemble):
         known: Signature,
         temperature: float,
         label_weight: float,
+        some_labels: Any,
     ) -> None:
         super().__init__(tying.AsTheyAre([student]), output_kinds=[o.kind for o in known.outputs])
         self.teacher = teacher._parts()
         self._notes.signature = known
-        self._teaching = _Teaching(teacher, _soft_losses(teacher, known, temperature))
+        self._teaching = _Teaching(teacher, _soft_losses(teacher, known, temperature, some_labels))
         self._label_weight = label_weight
 
     @property
@@ -107,6 +109,10 @@ class Lesson(SnapshotEnsemble):
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         return super().compute_metrics(_unpacked(x)[PACKED], y, y_pred, sample_weight)
 
+    def _owner_of_loss(self) -> keras.Model:
+        is_students = origins.overrides(self, "compute_loss")
+        return self.members[0] if is_students else self._teaching.teacher._newest()
+
     def test_step(self, *args: Any) -> Any:
         """The student's own would not report this loss."""
         return keras.Model.test_step(self, *args)
@@ -120,20 +126,25 @@ class _Teaching:
     losses: list["_Soft"]
 
 
-def _soft_losses(teacher: SnapshotEnsemble, known: Signature, temperature: float) -> list["_Soft"]:
+def _soft_losses(
+    teacher: SnapshotEnsemble, known: Signature, temperature: float, y: Any
+) -> list["_Soft"]:
     """For each output. One that the teacher's loss leaves out has a weight of 0."""
     own, names = objectives.of_model(teacher), [output.name for output in known.outputs]
     has_loss = [one is not None for one in for_each_output(own.get("loss"), names)]
     weights = for_each_output(own.get("loss_weights"), names)
+
+    def ignored(index: int) -> tuple[float, ...]:
+        seen = None if y is None else np.asarray(labels.of_output("labels", y, names, index))
+        return teacher._blanks(index).among(seen, known.outputs[index].shape)
+
     return [
         _Soft(
             output,
             temperature,
             weight=(has_loss[i] or not any(has_loss)) * (1.0 if weights[i] is None else weights[i]),
             calibration=teacher._temperature_of(output),
-            ignored=teacher._ignored_labels(i, output.shape)
-            if has_loss[i] or not names[1:]
-            else (),
+            ignored=ignored(i) if has_loss[i] or not names[1:] else (),
         )
         for i, output in enumerate(known.outputs)
     ]

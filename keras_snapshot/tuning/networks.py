@@ -37,7 +37,8 @@ def as_drop_in(network: keras.Model, ensemble: SnapshotEnsemble, known: Signatur
     if found := objectives.of_model(ensemble):
         # Keras cannot reload a model that has no optimizer, and this one has no state.
         fresh = objectives.with_fresh_metrics(found)
-        network.compile(keras.optimizers.SGD(), auto_scale_loss=False, **fresh)
+        # Keras's own, since the user's may take other arguments. The copy has what that one set.
+        keras.Model.compile(network, keras.optimizers.SGD(), auto_scale_loss=False, **fresh)
 
     def export_with_names(
         filepath: Any,

@@ -73,6 +73,33 @@ class Gain(layers.Layer):
         return x * self._gain
 
 
+@registered
+class Wired(keras.Model):
+    def __init__(self, width=2, factor=1.0):
+        inputs, head = keras.Input((4,)), layers.Dense(1)
+        super().__init__(inputs, head(layers.Dense(width, "tanh")(inputs)))
+        self.head, self.factor = head, factor
+
+    def call(self, x, training=None):
+        return super().call(x) * self.factor + self.head.bias
+
+
+@registered
+class Stack(keras.Sequential):
+    def __init__(self, width):
+        super().__init__([keras.Input((4,)), layers.Dense(width), layers.Dense(1)])
+
+
+@registered
+class Louder(layers.Dense):
+    def __init__(self, units, volume=1.0, **kwargs):
+        super().__init__(units, **kwargs)
+        self.volume = volume
+
+    def call(self, x):
+        return super().call(x) * self.volume
+
+
 def shared_with_an_inner_model():
     shared, inner, outer = layers.Dense(4), keras.Input((4,)), keras.Input((4,))
     return keras.Model(outer, layers.Dense(1)(shared(keras.Model(inner, shared(inner))(outer))))
@@ -98,6 +125,9 @@ BUILDS = {
     "an array": lambda: Net(shift=np.arange(4, dtype="float32")),
     "within a graph": lambda: sequential((4,), Net(widths=(2,), y_scale=3.0)),
     "left out of a config": lambda: sequential((4,), Forgetful(5, "tanh"), layers.Dense(1)),
+    "a functional subclass": lambda: Wired(5, 3.0),
+    "a Sequential subclass": lambda: Stack(5),
+    "a subclass of a layer": lambda: sequential((4,), Louder(1, 4.0)),
     "a shared layer": shared_with_an_inner_model,
 }
 
@@ -191,6 +221,28 @@ def test_settings_that_change_in_mid_run(run, tmp_path, source):
     assert_close(out(network), expected[-1], atol=1e-4)
 
 
+@registered
+class Scheduled(Net):
+    factor = 1.0
+
+    def call(self, x):
+        return super().call(x) * self.factor + getattr(self, "extra", 0.0)
+
+
+@pytest.mark.parametrize("name", ["factor", "extra", "offset"])
+def test_a_setting_of_the_class_a_new_one_and_one_in_a_dataclass(run, name):
+    model, expected = Scheduled(), []
+
+    def vary(epoch, logs):
+        if epoch:
+            setattr(model.cfg if name == "offset" else model, name, 3.0)
+
+    note = lambda *_: expected.append(ops.convert_to_numpy(model(X)))  # noqa: E731
+    model.compile("sgd", "mse")
+    model.fit(X, TARGETS, 8, 2, 0, [checkpoint(run, 2), keras.callbacks.LambdaCallback(vary, note)])
+    assert_close(load(run).predict_members(X, verbose=0), np.array(expected), atol=1e-4)
+
+
 POLICIES = ["float16", "bfloat16", "float64", "mixed_float16", "mixed_bfloat16"]
 
 
@@ -247,6 +299,14 @@ def test_dropout_that_stays_on_gives_each_member_and_call_its_own_draws(build, e
     ensemble = ks.SnapshotEnsemble([model] * 3, execution=execution)
     draws = np.concatenate([ensemble.predict_members(X, verbose=0) for _ in range(2)])
     assert len(np.unique(draws, axis=0)) == 6
+
+
+@pytest.mark.parametrize("last", [1, 2])
+def test_members_whose_dropout_stays_on_can_be_averaged(run, last):
+    train(sequential((4,), layers.Dense(8), AlwaysOn(0.5), layers.Dense(1)), run, X, TARGETS, "mse")
+    ensemble = load(run, last=last)
+    expected = np.mean([member.get_weights()[0] for member in ensemble.members], axis=0)
+    assert_close(ks.average_weights(ensemble, np.tile(X, (20, 1))).get_weights()[0], expected)
 
 
 def test_snapshots_do_not_share_the_draws_of_a_first_layer(run):

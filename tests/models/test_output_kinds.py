@@ -48,6 +48,8 @@ LOSSES = {
     "softmax_logits": [
         plain_function,
         with_z_loss,
+        *(lambda y, z, t=t: plain_function(y, z / t) for t in (0.03, 0.07, 5, 20)),
+        lambda y, z: plain_function(y, 30 * (z - 0.35 * y)),
         functools.partial(losses.sparse_categorical_crossentropy, from_logits=True),
         losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=0),
         losses.CategoricalFocalCrossentropy(from_logits=True, label_smoothing=0.2),
@@ -56,6 +58,7 @@ LOSSES = {
     ],
     "sigmoid_logits": [
         Focal(),
+        *(lambda y, z, t=t: losses.binary_crossentropy(y, z / t, True) for t in (0.05, 10)),
         losses.BinaryCrossentropy(from_logits=True, label_smoothing=0.2),
         lambda y, z: 9 * y * ops.softplus(-z) + (1 - y) * ops.softplus(z),
         lambda y, z: -y * ops.log(ops.sigmoid(z)) - (1 - y) * ops.log(1 - ops.sigmoid(z)),
@@ -70,7 +73,10 @@ LOSSES = {
     "sigmoid": [losses.binary_crossentropy, losses.BinaryFocalCrossentropy()],
     "values": [
         binary_crossentropy,
-        *map(losses.get, ["mae", "mape", "msle", "huber", "log_cosh", "poisson", "hinge"]),
+        *map(
+            losses.get,
+            ["mae", "mape", "msle", "huber", "log_cosh", "poisson", "hinge", "squared_hinge"],
+        ),
         losses.cosine_similarity,
         lambda y, z: ops.var(y - z, axis=-1),
         lambda y, z: ops.maximum(0.9 * (y - z), 0.1 * (z - y)),
@@ -100,6 +106,13 @@ def test_the_class_axis_and_a_size_that_the_loss_insists_on(from_logits):
             lambda y, z: plain_function(y * class_weights, z), (None, 12_000)
         )
         assert weighted == (kind, -1)
+
+
+def test_a_ranking_across_the_batch_is_no_sigmoid():
+    def pairwise(y, z):
+        return ops.relu(y - ops.transpose(y)) * ops.softplus(ops.transpose(z) - z)
+
+    assert loss_probes.kind_of(pairwise, (None, 1)) == ("values", -1)
 
 
 @pytest.mark.parametrize("units", [1, 3])

@@ -9,6 +9,7 @@ from scipy.special import softmax
 import keras_snapshot as ks
 from tests.helpers import assert_close, checkpoint
 from tests.models.zoo import X, Y
+from tests.tuning.test_distill import first_loss
 
 load = ks.SnapshotEnsemble.from_directory
 registered = keras.saving.register_keras_serializable("tests")
@@ -72,6 +73,25 @@ class Negated(Plain):
         return super().compute_metrics(x, y + 1, y_pred, sample_weight)
 
 
+@registered
+class Configured(Plain):
+    """What its methods need comes from its constructor and from `compile`."""
+
+    def __init__(self, delta=1.0, squash="relu", **kwargs):
+        super().__init__(**kwargs)
+        self.huber, self.squash = keras.losses.Huber(delta), getattr(ops, squash)
+
+    def compile(self, optimizer, factor):
+        super().compile(optimizer)
+        self.factor = factor
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return self.factor * self.huber(y, y_pred)
+
+    def predict_step(self, *arguments):
+        return then(self.squash, super().predict_step(*arguments))
+
+
 def trained(kind, run, y=X[:, :3], loss="mse", **options):
     model = kind()
     model.compile(keras.optimizers.SGD(0.3), loss, **options)
@@ -117,12 +137,28 @@ def test_a_loss_that_builds_on_the_compiled_one_evaluates_and_distils(run):
     _, each = trained(Twice, run)
     expected = 2 * np.square(X[:, :3] - each.mean(axis=0)).mean()
     assert load(run).evaluate(X, X[:, :3], verbose=0) == pytest.approx(expected, rel=1e-5)
-    history, still = keras.callbacks.History(), keras.optimizers.SGD(0.0)
-    options = {"label_weight": 1, "optimizer": still, "callbacks": [history], "verbose": 0}
-    ks.distill(load(run), X, X[:, :3], epochs=1, **options)
-    assert history.history["loss"] == pytest.approx(
-        [2 * np.square(X[:, :3] - each[-1]).mean()], 1e-4
-    )
+    found = first_loss(load(run), X, X[:, :3], label_weight=1)
+    assert found == pytest.approx(2 * np.square(X[:, :3] - each[-1]).mean(), rel=1e-4)
+
+
+def test_what_only_those_methods_read_carries_over(run):
+    model, _ = trained(lambda: Configured(0.1, "tanh"), run, loss=3.0)
+    ensemble, data = load(run, last=1), (X, X[:, :3])
+    for found in ensemble, ks.average_weights(ensemble, X):
+        assert_close(found.predict(X, verbose=0), model.predict(X, verbose=0))
+        assert found.evaluate(*data, verbose=0) == pytest.approx(
+            model.evaluate(*data, verbose=0), 1e-5
+        )
+    with pytest.raises(ValueError, match="`student` has none"):
+        ks.distill(ensemble, X, student=Plain())
+
+
+def test_a_plain_student_learns_from_the_members_own_loss(run):
+    trained(Weighted, run, loss=None)
+    (student := Plain())(X)
+    expected = np.square(X[:, :1] * (X[:, :3] - ops.convert_to_numpy(student(X)))).mean()
+    found = first_loss(load(run), X, X[:, :3], student=student, label_weight=1)
+    assert found == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_test_step_and_metrics_of_the_models_own(run):

@@ -235,7 +235,7 @@ def test_a_finished_run_takes_its_lost_last_snapshot_again(run, tmp_path):
     assert_snapshots(run, RATES, STEPS)
 
 
-@pytest.mark.parametrize("manifest_is", ["old", "missing"])
+@pytest.mark.parametrize("manifest_is", ["old", "missing", "cut short", "empty"])
 def test_the_backup_knows_the_snapshots_that_a_lost_manifest_listed(run, tmp_path, manifest_is):
     crashed(run, tmp_path / "b", after=3)
     shutil.copy(run / "manifest.json", tmp_path)
@@ -243,6 +243,9 @@ def test_the_backup_knows_the_snapshots_that_a_lost_manifest_listed(run, tmp_pat
     os.remove(run / "manifest.json")
     if manifest_is == "old":
         shutil.copy(tmp_path / "manifest.json", run)
+    elif manifest_is != "missing":
+        start = (tmp_path / "manifest.json").read_text()[: 300 * (manifest_is != "empty")]
+        (run / "manifest.json").write_text(start)
     script(run, tmp_path / "b")
     assert_snapshots(run, RATES, STEPS)
 
@@ -256,6 +259,39 @@ def test_a_snapshot_that_cannot_be_taken_again_is_named(run, tmp_path):
     with pytest.warns(UserWarning, match=r"has no snapshots \[2\]"):
         script(run, tmp_path / "b")
     assert_snapshots(run, RATES, [2, 6, 8])
+
+
+def test_an_earlier_snapshot_that_was_cut_short_is_named(run, tmp_path):
+    crashed(run, tmp_path / "b")
+    os.truncate(run / saved(run, "file")[0], 10)
+    with pytest.warns(UserWarning, match=f"has lost.*{saved(run, 'file')[0]}"):
+        script(run, tmp_path / "b")
+
+
+def test_a_second_backup_serves_when_the_first_was_cut_short(run, tmp_path):
+    def callbacks():
+        return checkpoint(run, 4), keras.callbacks.BackupAndRestore(tmp_path / "b", "epoch", True)
+
+    with pytest.raises(CrashError):
+        drive(odometer(), 2, 4, *callbacks(), crash_after(5))
+    os.truncate(tmp_path / "b/latest.weights.h5", 100)
+    assert drive(odometer(), 2, 4, *callbacks()).epoch == [1, 2, 3]
+    assert_snapshots(run, RATES, STEPS)
+
+
+def test_a_backup_directory_that_cannot_be_written_fails_before_the_first_step(run, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError, match="Give BackupAndRestore another directory"):
+        script(run, tmp_path / "file/b")
+    assert not run.exists()
+
+
+@posix
+def test_two_dots_after_a_link_lead_where_the_system_says(tmp_path):
+    (tmp_path / "disk/data").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "disk/data")
+    drive(odometer(), 1, 1, checkpoint(tmp_path / "link/../run", 1))
+    assert saved(tmp_path / "disk/run", "step") == [1]
 
 
 def test_a_backup_whose_weights_arrived_late_resumes_from_those(run, tmp_path):

@@ -82,6 +82,14 @@ def test_a_resume_ends_with_the_planned_snapshots_alone(run, tmp_path, epochs, w
     assert {path.name for path in run.glob("snapshot*")} == set(saved(run, "file"))
 
 
+def test_a_second_stop_keeps_the_snapshots_that_it_has_not_reached(run, tmp_path):
+    every = keras.callbacks.ModelCheckpoint(f"{tmp_path}/{{epoch}}.keras")
+    drive(odometer(), 2, 10, checkpoint(run, 2), every, stop_after(7))
+    model = keras.saving.load_model(tmp_path / "1.keras")
+    drive(model, 2, 10, checkpoint(run, 2), stop_after(2), initial_epoch=1)
+    assert_snapshots(run, RATES, [10, 14])
+
+
 def test_a_stopped_run_is_not_written_over(run):
     drive(odometer(), 2, 10, checkpoint(run, 2), stop_after(3))
     with pytest.raises(ValueError, match="another run"):
@@ -99,6 +107,37 @@ def test_steps_that_a_callback_takes_are_steps_of_the_cycles(run, hook, count):
     setattr(Steps, hook, Steps.step)
     drive(odometer(), 4, 5, checkpoint(run, 2), Steps())
     assert_snapshots(run, RATES, [10, 20])
+
+
+def test_a_fit_inside_a_callback_takes_the_snapshot_at_its_step(run):
+    model = odometer()
+    nested = keras.callbacks.LambdaCallback(on_epoch_end=lambda n, _: n == 1 and drive(model, 5, 1))
+    drive(model, 4, 5, checkpoint(run, 2), nested)
+    assert_snapshots(run, RATES, [10, 20])
+
+
+@pytest.mark.parametrize("way", ["memory", "backup", "file"])
+def test_a_run_with_extra_steps_resumes_at_its_epoch(run, tmp_path, way):
+    def fit(model, *more, **options):
+        steps = keras.callbacks.LambdaCallback(
+            on_epoch_begin=lambda *_: [model.train_on_batch(ones(1), ones(1)) for _ in range(2)]
+        )
+        keeper = {
+            "memory": keras.callbacks.Callback(),
+            "backup": keras.callbacks.BackupAndRestore(tmp_path / "b"),
+            "file": keras.callbacks.ModelCheckpoint(tmp_path / "latest.keras"),
+        }[way]
+        return drive(
+            model, 4, 8, checkpoint(run, 4, overwrite=True), keeper, *more, steps, **options
+        )
+
+    with pytest.raises(ZeroDivisionError):
+        fit(model := odometer(), keras.callbacks.LambdaCallback(lambda epoch, _: 1 / (epoch - 4)))
+    before = saved(run, "file")
+    if way != "memory":
+        model = keras.saving.load_model(tmp_path / "latest.keras") if way == "file" else odometer()
+    assert fit(model, initial_epoch=4 * (way == "file")).epoch == [4, 5, 6, 7]
+    assert (saved(run, "step"), saved(run, "file")[:2]) == ([10, 18, 26, 34], before)
 
 
 def test_another_callback_may_evaluate_with_the_same_callbacks(run):

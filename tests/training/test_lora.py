@@ -110,6 +110,41 @@ def test_the_average_is_of_the_kernels(mode):
     assert_close(out(ks.average_weights(ensemble, X)), out(ensemble))
 
 
+def attending():
+    inputs, attention = keras.Input((2, 2)), layers.MultiHeadAttention(1, 2)
+    return keras.Model(inputs, layers.Flatten()(attention(inputs, inputs))), attention
+
+
+def test_an_adapter_that_no_config_holds_comes_back(run, tmp_path):
+    (model, attention), x = attending(), X.reshape(-1, 2, 2)
+    attention.key_dense.trainable = False
+    attention.value_dense.enable_lora(1)
+    model.compile(keras.optimizers.Adam(0.01), "mse")
+    model.fit(x, X, 8, 2, 0, [checkpoint(run, 2)])
+    load(run).save(tmp_path / "e.keras")
+    for ensemble in (
+        load(run),
+        load(run, model=model),
+        keras.saving.load_model(tmp_path / "e.keras"),
+    ):
+        found = ensemble.members[-1]
+        assert_close(
+            [w.numpy() for w in found.trainable_weights],
+            [w.numpy() for w in model.trainable_weights],
+        )
+    assert len(ks.distill(load(run), x, epochs=1, verbose=0).trainable_weights) == 7
+
+
+@pytest.mark.filterwarnings("ignore:.*do not support quantization")
+def test_a_quantized_layer_that_keras_cannot_reload_is_refused_at_the_start(run):
+    (model, _), x = attending(), X.reshape(-1, 2, 2)
+    model.quantize("int8")
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match="save_weights_only=True"):
+        model.fit(x, X, 8, 2, 0, [checkpoint(run, 2)])
+    assert int(model.optimizer.iterations) == 0
+
+
 def test_convolutions_and_embeddings(run):
     tokens = np.random.default_rng(0).integers(0, 5, (32, 3))
     stack = [layers.Embedding(5, 4), layers.Conv1D(2, 3), layers.Flatten()]

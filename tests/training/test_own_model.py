@@ -81,6 +81,28 @@ def test_any_checkpoint_of_the_run_resumes_it(run, tmp_path, suffix):
     assert_snapshots(run, RATES, STEPS)
 
 
+def test_other_weights_loaded_into_the_interrupted_model_do_not_resume_it(run, tmp_path):
+    stranger().save_weights(tmp_path / "other.weights.h5")
+    (model := crashed(run)).load_weights(tmp_path / "other.weights.h5")
+    before = contents(run)
+    with pytest.raises(ValueError, match="run"):
+        drive(model, 5, 4, checkpoint(run, 3))
+    assert contents(run) == before
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_checkpoint_of_tensorflows_resumes_it(run, tmp_path):
+    import tensorflow as tf
+
+    model = odometer()
+    write = lambda n, _: tf.train.Checkpoint(model=model).write(f"{tmp_path}/{n}")  # noqa: E731
+    crashed(run, keras.callbacks.LambdaCallback(on_epoch_end=write), model=model)
+    tf.train.Checkpoint(model=(model := odometer())).read(f"{tmp_path}/2").expect_partial()
+    model.optimizer.iterations.assign(15)
+    drive(model, 5, 4, checkpoint(run, 3), initial_epoch=3)
+    assert_snapshots(run, RATES, STEPS)
+
+
 def test_a_model_saved_after_the_interruption_resumes_it(run, tmp_path):
     keras.saving.save_model(crashed(run), tmp_path / "rescued.keras")
     model = keras.saving.load_model(tmp_path / "rescued.keras")

@@ -96,6 +96,18 @@ def test_distilling_on_batches_of_one_keeps_the_statistics():
     assert_close(student.predict(X, verbose=0), ensemble.predict(X, verbose=0), atol=0.05)
 
 
+def test_a_last_batch_of_one_leaves_the_statistics_alone():
+    ensemble, still = ensemble_of(normalized), keras.optimizers.SGD(0.0)
+
+    def statistics(rows):
+        batches = streamed(X[:rows])
+        options = {"optimizer": still.from_config(still.get_config()), "steps": -(-rows // 32)}
+        return ks.distill(ensemble, batches, epochs=1, verbose=0, **options).get_weights()
+
+    assert_close(statistics(65), statistics(64), atol=1e-6)
+    assert not np.allclose(statistics(64)[4], ensemble.members[-1].get_weights()[4], atol=1e-5)
+
+
 def test_members_that_need_their_view_are_not_averaged():
     ensemble = ks.SnapshotEnsemble(neighbours(classifier, 2), views=[layers.Rescaling(-3.0)] * 2)
     with pytest.raises(ValueError, match="need their views"):
@@ -135,6 +147,12 @@ def ignoring_nan(y, z):
 BLANKS = {
     "ignore_class": (keras.losses.SparseCategoricalCrossentropy(ignore_class=7), Y, 7, classifier),
     "a loss of one's own": (ignoring_negatives, Y, -100, classifier),
+    "a mark of one's own": (
+        lambda y, z: ops.where(y == -999, 0.0, (y - z) ** 2),
+        X[:, :3],
+        -999,
+        lambda: classifier(None),
+    ),
     "rows of zeros": ("categorical_crossentropy", np.eye(3)[Y], 0, classifier),
     "missing values": (ignoring_nan, X[:, :3], np.nan, lambda: classifier(None)),
 }
