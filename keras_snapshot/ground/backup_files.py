@@ -65,6 +65,8 @@ def read(backup: Backup) -> dict[str, Any] | None:
 def check_writable(backup: Backup) -> None:
     """Fail now if a backup could not take the place of the last one."""
     probe = file_utils.join(backup.backup_dir, ".probe")
+    parents = [] if files.is_url(probe) else Path(probe).parents
+    new_folders = [folder for folder in parents if not folder.exists()]
     try:
         for _ in range(2):
             with files.replacing(probe) as draft:
@@ -77,7 +79,8 @@ def check_writable(backup: Backup) -> None:
     finally:
         with contextlib.suppress(Exception):
             file_utils.remove(probe)
-            _delete_if_empty(backup.backup_dir)
+            for folder in new_folders:
+                folder.rmdir()
 
 
 def _read(backup: Backup, path: str) -> dict[str, Any]:

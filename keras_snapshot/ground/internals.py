@@ -1,7 +1,6 @@
 """The private names of Keras objects that the package relies on, for want of public ones."""
 
 import contextlib
-import dis
 import functools
 import inspect
 from collections.abc import Iterator
@@ -90,12 +89,9 @@ def _kerass_attributes(kind: type) -> frozenset[str]:
     return frozenset(names)
 
 
-@functools.cache
 def _assigned_in(kind: type) -> set[str]:
     members = (getattr(one, "fset", one) for one in vars(kind).values())
-    functions = map(inspect.unwrap, filter(inspect.isfunction, members))
-    steps = (step for function in functions for step in dis.get_instructions(function))
-    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    return set[str]().union(*map(origins.assigned_by, members))
 
 
 def built_shapes(layer: keras.Layer) -> Any:

@@ -89,9 +89,9 @@ class _Probe:
 
         def suits(labels: Any, scale: float) -> bool:
             def at(margin: float, shift: float = 0) -> float:
-                return self(
-                    labels, scale * margin * is_true + max(scale, 1) * shift * (1 + offsets / 2)
-                )
+                # The others fall behind, since a z-loss would charge for a true class that soars.
+                logits = -scale * margin * ~is_true
+                return self(labels, logits + max(scale, 1) * shift * (1 + offsets / 2))
 
             return _falls(at) and not _feels_shifts(at, share=0.05) and _levels_off(at)
 

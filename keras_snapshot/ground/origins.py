@@ -1,7 +1,9 @@
 """Whose code a class or a function is."""
 
+import dis
 import functools
 import inspect
+import types
 from typing import Any
 
 _LIBRARIES = ("keras", "keras_hub", "keras_snapshot")
@@ -30,6 +32,18 @@ def arguments_of(kind: type) -> frozenset[str]:
     constructors = (vars(parent).get("__init__") for parent in kind.__mro__[:-1])
     signatures = map(inspect.signature, filter(inspect.isfunction, constructors))
     return frozenset(name for signature in signatures for name in signature.parameters)
+
+
+def assigned_by(method: Any) -> set[str]:
+    """The names of the attributes that the code of `method` sets, on whatever object."""
+    if not (inspect.isfunction(method) and inspect.isfunction(code := inspect.unwrap(method))):
+        return set()
+    return _assigned_by(code.__code__)
+
+
+@functools.lru_cache(4096)
+def _assigned_by(code: types.CodeType) -> set[str]:
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"}
 
 
 def _package(definition: Any) -> str:

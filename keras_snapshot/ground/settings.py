@@ -107,6 +107,7 @@ def _attributes(layer: keras.Layer) -> dict[str, Any]:
         for kind in own_classes
         for name, value in vars(kind).items()
         if isinstance(value, float | int | str) and not name.startswith("__")
+        if name not in origins.assigned_by(vars(kind).get("call"))  # That is a tally.
     }
     return {**defaults, **numbers, **internals.users_attributes(layer)}
 
