@@ -23,7 +23,7 @@ from keras_snapshot.tuning import (
     sampling,
 )
 
-_CHECKED_ROWS, _LEAST_ROWS = 512, 16
+_CHECKED_ROWS = 512
 _LEEWAY = 0.1
 
 
@@ -70,10 +70,12 @@ def average_weights(
     mean_weights.assign_mean(network, members, shares)
     places = batch_statistics.learning_places(network, first[0].inputs)
     sample = sampling.mixed_batches(itertools.chain(first, batches if places else ()))
-    if (rows := sum(map(rows_in, sample))) < (_LEAST_ROWS if places else 1):
+    if (rows := sum(map(rows_in, sample))) < (
+        least := batch_statistics.least_rows(network, places)
+    ):
         raise ValueError(
             f"`average_weights` cannot measure the network on {rows} samples. Pass at least "
-            f"{_LEAST_ROWS}, and some thousands if you have them."
+            f"{least}, and some thousands if you have them."
         )
     batch_statistics.recompute(network, places, ensemble, sample)
 

@@ -29,6 +29,12 @@ def learning_places(network: keras.Model, inputs: Any) -> list[int]:
     return [place for place, update in enumerate(updates) if update is not None]
 
 
+def least_rows(network: keras.Model, places: list[int]) -> int:
+    """How many samples the layers at `places` need. Images and sequences give many values each."""
+    layers = _normalizers(network)
+    return max((_LEAST_ROWS * (1 + (layers[at].input_spec.ndim == 2)) for at in places), default=1)
+
+
 def run_by_batch(
     network: keras.Model, places: list[int], inputs: Any
 ) -> tuple[Any, dict[str, Any]]:

@@ -12,6 +12,7 @@ from tests.models.zoo import sequential
 load = ks.SnapshotEnsemble.from_directory
 X, _ = blobs(32)
 TARGETS = X[:, :2] * 3
+pytestmark = pytest.mark.filterwarnings("ignore:Layer .* does not have a `quantize`")
 modes = pytest.mark.parametrize("mode", [None, "int8", "int4"])
 
 
