@@ -146,4 +146,11 @@ class _Reader:
         if "record" in data:
             return types.SimpleNamespace(**settings.decode(data["record"], self._other))
         value = keras.saving.deserialize_keras_object(data["keras"])
-        return self._known.setdefault(data["number"], value) if "number" in data else value
+        if "number" not in data:
+            return value
+        # Keras would put that off, and a tied layer reads this one's weights without calling it.
+        if not (value.built or internals.inner_layers(value)) and "build_config" in data["keras"]:
+            value.build_from_config(
+                keras.saving.deserialize_keras_object(data["keras"]["build_config"])
+            )
+        return self._known.setdefault(data["number"], value)

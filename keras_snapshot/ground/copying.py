@@ -202,6 +202,7 @@ def frame_of(layer: keras.Layer) -> dict[str, Any]:
         "supports_masking": layer.supports_masking,
         "supports_jit": layer.supports_jit,
         "built": layer.built,
+        "arguments": internals.recorded_arguments(layer),
         "shapes": internals.built_shapes(layer),
         "weights": [
             {"shape": tuple(weight.shape), **{name: getattr(weight, name) for name in options}}
@@ -235,6 +236,7 @@ def framed(kind: Any, frame: dict[str, Any], graph: keras.Model | None) -> keras
         added = layer.add_weight(initializer="zeros", **{**weight, "trainable": True})
         added.trainable = weight["trainable"]
     internals.set_built_shapes(layer, frame["shapes"])
+    internals.record_arguments(layer, frame["arguments"])
     return layer
 
 

@@ -3,12 +3,16 @@
 import contextlib
 import functools
 import inspect
+import types
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 
 from keras_snapshot.ground import origins
+
+# What Keras's files, Orbax, PyTorch and `tf.train.Checkpoint` call on a model to save it.
+SAVERS = ("save_own_variables", "get_state_tree", "state_dict", "_trackable_children")
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
@@ -38,6 +42,26 @@ def inner_layers(layer: keras.Layer) -> list[keras.Layer]:
 def adopt(layer: keras.Layer, inner: keras.Layer) -> None:
     """Make `inner` the next of the `inner_layers`, before any attribute holds it."""
     layer._tracker.track(inner)
+
+
+def replace_inner(layer: keras.Layer, old: keras.Layer, new: keras.Layer) -> None:
+    """Have a layer of the user's hold `new` wherever it holds `old`."""
+    layer._tracker.replace_tracked_value("layers", old, new)
+    for name, value in users_attributes(layer).items():
+        if any(one is old for one in keras.tree.flatten(value)):
+            setattr(layer, name, keras.tree.map_structure(lambda o: new if o is old else o, value))
+
+
+def recorded_arguments(layer: keras.Layer) -> dict[str, Any] | None:
+    """The constructor's arguments, from which Keras makes a config for a class without one."""
+    recorded = getattr(layer, "_auto_config", None)
+    return None if recorded is None else dict(recorded.config)
+
+
+def record_arguments(layer: keras.Layer, arguments: dict[str, Any] | None) -> None:
+    vars(layer)["_auto_config"] = (
+        None if arguments is None else types.SimpleNamespace(config=arguments)
+    )
 
 
 def unmerged_weight(layer: keras.Layer, name: str) -> keras.Variable:

@@ -1,5 +1,6 @@
 """What a loss takes, found by calling it on made-up labels and outputs."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -16,12 +17,13 @@ Shape = tuple[int | None, ...]
 ROWS = 6
 _ANY_SIDE = 5
 _SMALL_SIDE, _FEW_VALUES = 16, 2**16
+_FEW_UNITS = 1024  # Among more, rounding hides what one of them does.
 _MARGINS = (-3.0, -1.5, -0.5, 0.0, 0.25, 0.5)
 _SCALES = (1, 1 / 16, 16)  # A loss may apply a temperature to its logits.
 
 
 def kind_of(loss: Loss, shape: Shape) -> tuple[str | None, int]:
-    """The kind of output that `loss` is for, and its class axis. `None` if it cannot be called."""
+    """The kind of output that `loss` is for, and its class axis. `None` if that is unclear."""
 
     def find(probe: _Probe) -> tuple[str, int] | None:
         for kind, suits in (
@@ -33,7 +35,8 @@ def kind_of(loss: Loss, shape: Shape) -> tuple[str | None, int]:
             for axis in probe.class_axes if "softmax" in kind else [-1]:
                 if suits(axis):
                     return kind, axis
-        return ("values", -1) if probe.has_answered else None
+        is_unclear = not probe.has_answered or (probe.favours_a_class and not probe.is_distance())
+        return None if is_unclear else ("values", -1)
 
     return trials.apart(lambda: next(filter(None, map(find, _probes(loss, shape))), (None, -1)))
 
@@ -68,7 +71,7 @@ class _Probe:
         self._is_yes = sum(np.indices(shape, sparse=True)) % 2 == 1
         others = [axis for axis in range(1, len(shape) - 1) if shape[axis] > 1]
         self.class_axes = [-1] * (len(shape) > 1 and shape[-1] > 1) + others
-        self.has_answered = False
+        self.has_answered = self.favours_a_class = False
 
     def __call__(self, labels: Any, outputs: Any) -> float:
         try:
@@ -88,28 +91,39 @@ class _Probe:
         is_true, forms, offsets = self._classes(axis)
 
         def suits(labels: Any, scale: float) -> bool:
-            def at(margin: float, shift: float = 0) -> float:
+            def at(margin: float, shift: Any = 0) -> float:
                 # The others fall behind, since a z-loss would charge for a true class that soars.
-                logits = -scale * margin * ~is_true
-                return self(labels, logits + max(scale, 1) * shift * (1 + offsets / 2))
+                return self(labels, max(scale, 1) * shift - scale * margin * ~is_true)
 
-            return _falls(at) and not _feels_shifts(at, share=0.05) and _levels_off(at)
+            if not _falls(at):
+                return False
+            self.favours_a_class = True
+            return not _feels(at, (-3, 3, 6 * offsets), share=0.15) and _levels_off(at)
 
         return any(suits(labels, scale) for scale in _SCALES for labels in forms)
 
     def takes_sigmoid_logits(self, _: int = -1) -> bool:
-        """It falls as either answer moves its own way, and unlike a ranking knows where 0 is."""
-        labels = self._is_yes
+        """It falls as either answer moves its own way, and unlike a ranking knows where 0 is.
+
+        That holds for the first and the last unit alone too, unlike for a mean and its variance.
+        """
+        labels, units = self._is_yes, np.arange(self._shape[-1])
 
         def suits(scale: float) -> bool:
-            def at(yes: float, no: float, shift: float = 0) -> float:
-                return self(labels, scale * np.where(labels, yes, -no) + max(scale, 1) * shift)
+            def at(moved: Any, margin: float, shift: float = 0) -> float:
+                margins = np.where(moved, margin, 1) * np.where(labels, scale, -scale)
+                return self(labels, margins + max(scale, 1) * shift)
+
+            def is_logit(unit: int) -> bool:
+                own = functools.partial(at, units == unit)
+                return own(-3) == own(3) or (_falls(own) and _levels_off(own))
 
             return (
-                _falls(lambda margin: at(1, margin))
-                and _falls(lambda margin: at(margin, 1))
-                and _feels_shifts(lambda margin, shift=0: at(margin, margin, shift), share=0.01)
-                and _levels_off(lambda margin: at(margin, margin))
+                _falls(functools.partial(at, ~labels))
+                and _falls(functools.partial(at, labels))
+                and _feels(functools.partial(at, True), (-3, 3), share=0.08)
+                and _levels_off(functools.partial(at, True))
+                and all(map(is_logit, {0, units[-1]} if 1 < len(units) <= _FEW_UNITS else ()))
             )
 
         return any(map(suits, _SCALES))
@@ -155,18 +169,17 @@ class _Probe:
     def ignores(self, blank: float, class_axis: int | None) -> bool:
         """Whether a change of the output counts for nothing just where the label is `blank`."""
         outputs = np.full(self._shape, 0.3)
+        places = np.indices(self._shape, sparse=True)
         if class_axis is None:
-            labels, change = np.ones(self._shape), np.ones(self._shape)
+            labels, change = np.ones(self._shape), np.array(0.3)
         else:
             labels = np.ones(np.delete(self._shape, class_axis))
-            change = np.zeros(self._shape)
-            np.moveaxis(change, class_axis, 0)[0] = 1
-        labels[: ROWS // 2] = blank
+            change = 0.1 + 0.2 / (1 + places[class_axis])
+        labels[: ROWS // 2], labels[-2], labels[-1] = blank, 0, 2
+        labels[ROWS // 2 :] %= self._shape[class_axis] if class_axis else 3
+        half = places[0] // (ROWS // 2)
         plain, at_blanks, at_others = (
-            self(
-                labels, outputs + 0.3 * change * (np.indices(self._shape, sparse=True)[0] // 3 == h)
-            )
-            for h in (-1, 0, 1)
+            self(labels, outputs + change * (half == changed)) for changed in (-1, 0, 1)
         )
         return plain == at_blanks and abs(at_others - plain) > 0
 
@@ -192,16 +205,22 @@ def _levels_off(loss_at: Callable[[float], float]) -> bool:
     ladder = [loss_at(2.0**power) - start for power in range(-5, 14)]
     # Put so that NaN passes, which a plain log(sigmoid(z)) gives that far out.
     fall = -min((one for one in ladder if not math.isnan(one)), default=0)
-    climbs, sinks = ladder[-1] > (wrong - start) / 2, ladder[-2] - ladder[-1] > 0.01 * fall
+    climbs, sinks = ladder[-1] > 0.75 * (wrong - start), ladder[-2] - ladder[-1] > 0.01 * fall
     stops = any(a - b > 0.05 * fall and b == ladder[-1] for a, b in itertools.pairwise(ladder))
-    return not (climbs or sinks or stops)
+    forgives = wrong - start < (loss_at(-3) - start) / 2  # As a concordance does.
+    ignores_size = -ladder[0] > 0.99 * fall  # As a cosine does.
+    return not (climbs or sinks or stops or forgives or ignores_size)
 
 
-def _feels_shifts(loss_at: Callable[..., float], share: float) -> bool:
-    level, span = loss_at(0.5), loss_at(-3) - loss_at(0.5)
-    return not all(abs(loss_at(0.5, shift) - level) < share * span for shift in (-10, 10))
+def _feels(loss_at: Callable[..., float], shifts: tuple[Any, ...], share: float) -> bool:
+    span = loss_at(-3) - loss_at(0.5)
+    return not all(
+        abs(loss_at(margin, shift) - loss_at(margin)) < share * span
+        for margin in (0.5, 12)
+        for shift in shifts
+    )
 
 
 def _diverges(loss_at: Callable[[float], float]) -> bool:
     mild, bad, worse = map(loss_at, (1e-1, 1e-3, 1e-5))
-    return worse - bad > (bad - mild) / 2 > 0
+    return worse - bad > (bad - mild) / 2 > 1e-3 * abs(mild)

@@ -36,7 +36,8 @@ def to_config(models: Sequence[keras.Model], in_full: Sequence[bool]) -> dict[st
             _keep_apart(configs[index], None if full else index)
             for place, layer in _places(model, (index, ())):
                 first = first_places.setdefault(id(layer), place)
-                if first != place and (full or first[0] != index):
+                is_wired = not any(name.startswith("/") for name in (*place[1], *first[1]))
+                if first != place and (full or (is_wired and first[0] != index)):
                     ties.append([place, first])
     return {"models": configs, "ties": ties}
 
@@ -49,7 +50,12 @@ def from_config(config: dict[str, Any]) -> list[keras.Model]:
         id(layers[index, tuple(path)]): layers[first_index, tuple(first_path)]
         for (index, path), (first_index, first_path) in config["ties"]
     }
-    return [copying.rewired(model, firsts) for model in models]
+    models = [copying.rewired(model, firsts) for model in models]
+    for layer in layers.values() if firsts else ():
+        for inner in _held(layer):
+            if (twin := copying.rewired(inner, firsts)) is not inner:
+                internals.replace_inner(layer, inner, twin)
+    return models
 
 
 @keras.saving.register_keras_serializable("keras_snapshot")
@@ -67,6 +73,16 @@ def _places(layer: keras.Layer, place: Place) -> Iterator[tuple[Place, keras.Lay
     yield place, layer
     for inner in copying.layers_of_graph(layer):
         yield from _places(inner, (place[0], (*place[1], inner.name)))
+    for number, inner in enumerate(_held(layer)):  # No name has a slash.
+        yield from _places(inner, (place[0], (*place[1], f"/{number}")))
+
+
+def _held(layer: keras.Layer) -> list[keras.Layer]:
+    """The layers that one of the user's holds by its attributes alone."""
+    if not copying.is_all_users(layer):
+        return []
+    wired = set(map(id, copying.layers_of_graph(layer)))
+    return [inner for inner in internals.inner_layers(layer) if id(inner) not in wired]
 
 
 def _keep_apart(config: Any, index: int | None) -> None:

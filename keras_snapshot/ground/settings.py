@@ -23,6 +23,7 @@ _LORA = "(lora)"
 _MISSING = object()
 _LARGEST_ARRAY = 4096
 _LONGEST_TEXT = 2**17
+_DEEPEST_RECORD = 3
 
 
 def of(model: keras.Layer) -> Settings:
@@ -120,21 +121,21 @@ def _is_settable(layer: keras.Layer, name: str) -> bool:
 
 def is_record(value: Any) -> bool:
     """Whether it is an object that only holds options."""
-    is_dataclass = dataclasses.is_dataclass(type(value)) and not hasattr(value, "get_config")
-    return is_dataclass or isinstance(value, types.SimpleNamespace | argparse.Namespace)
+    if callable(value) or hasattr(value, "get_config") or not hasattr(value, "__dict__"):
+        return False
+    is_open = type(value).__bases__ == (object,) and not any(key[0] == "_" for key in vars(value))
+    return is_open or dataclasses.is_dataclass(value) or isinstance(value, argparse.Namespace)
 
 
 def _value(text: str, own: Any) -> Any:
     """What `_text` gave `text` for. A record becomes a changed copy of `own`, of its class."""
-
-    def constant(data: Any) -> Any:
-        if not (isinstance(data, dict) and "record" in data):
-            return keras.saving.deserialize_keras_object(data)
-        record = copy.copy(own) if is_record(own) else types.SimpleNamespace()
-        vars(record).update(decode(data["record"], constant))
-        return record
-
-    return decode(json.loads(text), constant)
+    data = json.loads(text)
+    if not (isinstance(data, dict) and "record" in data):
+        return decode(data, keras.saving.deserialize_keras_object)
+    record = copy.copy(own) if is_record(own) else types.SimpleNamespace()
+    for name, field in data["record"].items():
+        vars(record)[name] = _value(field, getattr(record, name, None))
+    return record
 
 
 def _is_argument(layer: keras.Layer, name: str) -> bool:
@@ -143,10 +144,14 @@ def _is_argument(layer: keras.Layer, name: str) -> bool:
     return name in origins.arguments_of(kind) and not is_kerass
 
 
-def _text(value: Any) -> str | None:
+def _text(value: Any, depth: int = 0) -> str | None:
+    def plain() -> Any:
+        if not (is_record(value) and depth < _DEEPEST_RECORD):
+            return encode(value, constant)
+        fields = {name: _text(field, depth + 1) for name, field in vars(value).items()}
+        return {"record": {name: text for name, text in fields.items() if text is not None}}
+
     def constant(leaf: Any) -> Any:
-        if is_record(leaf) and leaf is value:
-            return {"record": encode(vars(leaf), constant)}
         is_array = isinstance(leaf, np.ndarray | np.generic) or keras.ops.is_tensor(leaf)
         if is_array and not hasattr(leaf, "trainable"):
             is_constant = np.prod(leaf.shape) <= _LARGEST_ARRAY
@@ -161,6 +166,6 @@ def _text(value: Any) -> str | None:
         return config
 
     with contextlib.suppress(Exception):  # It may be anything, such as a tensor left by a trace.
-        if len(text := json.dumps(encode(value, constant))) <= _LONGEST_TEXT:
+        if len(text := json.dumps(plain())) <= _LONGEST_TEXT:
             return text
     return None

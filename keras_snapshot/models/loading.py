@@ -69,7 +69,7 @@ def pooled(runs: list[LoadedRun]) -> LoadedRun:
     if len(runs) == 1:
         return runs[0]
     recorded = [run.manifest.signature for run in runs if run.manifest and run.manifest.signature]
-    kinds = [[one.kind for one in Signature.from_json(own).outputs] for own in recorded]
+    kinds = [[one.kind or "values" for one in Signature.from_json(own).outputs] for own in recorded]
     if any(own != kinds[0] for own in kinds):
         raise ValueError(f"Runs must have outputs of the same kinds to be pooled. Found: {kinds}.")
     files = {file: checksum for run in runs for file, checksum in run.files.items()}

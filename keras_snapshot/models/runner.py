@@ -1,11 +1,11 @@
 """Running members for inference: their trunk once, and the rest one by one or stacked."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 
+from keras_snapshot.ground import internals
 from keras_snapshot.ground.backend import execution
 from keras_snapshot.models import dataflow
 from keras_snapshot.models.dataflow import INPUTS, MASK, Path, Slot, Values
@@ -30,6 +30,8 @@ class Runner:
         if shares_trunk and not self._has_views:
             self._trunk, self._heads = dataflow.split(self._heads)
         self._is_subclassed = any(step.is_whole for step in self._heads[-1].steps)
+        self._layers = [layer for member in members for layer in internals.all_layers(member)]
+        self._stacked: tuple[list[keras.Variable], Stack | str] | None = None
 
     def trunk(self, inputs: Any, mask: Any = None) -> Values:
         """What the members' own layers start from."""
@@ -71,12 +73,16 @@ class Runner:
             return stack
         return None
 
-    @functools.cached_property
+    @property
     def _stack(self) -> Stack | str:
-        try:
-            return Stack(self._heads)
-        except CannotStackError as error:
-            return str(error)
+        # `enable_lora` and `quantize` give a member other weights.
+        weights = [one for layer in self._layers for one in internals.own_weights(layer)]
+        if self._stacked is None or list(map(id, weights)) != list(map(id, self._stacked[0])):
+            try:
+                self._stacked = weights, Stack(self._heads)
+            except CannotStackError as error:
+                self._stacked = weights, str(error)
+        return self._stacked[1]
 
     def _viewed(self, index: int, values: Values) -> Values:
         view = self._views[index]

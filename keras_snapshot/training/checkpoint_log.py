@@ -11,8 +11,6 @@ import keras
 from keras_snapshot.ground import internals, weights
 
 _SHARE_OF_TIME = 0.005
-# What Keras's files, Orbax, PyTorch and `tf.train.Checkpoint` call on the model to save it.
-_READERS = ("save_own_variables", "get_state_tree", "state_dict", "_trackable_children")
 
 
 class CheckpointLog:
@@ -36,7 +34,9 @@ class CheckpointLog:
 
             return wrapper
 
-        hooks = {name: noting(getattr(model, name)) for name in _READERS if hasattr(model, name)}
+        hooks = {
+            name: noting(getattr(model, name)) for name in internals.SAVERS if hasattr(model, name)
+        }
         hooks["save"] = noting(model.save, (".h5", ".hdf5"))
         changes.enter_context(internals.shadowed(model, **hooks))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from keras_snapshot.models.beside import Beside
 from keras_snapshot.models.stacking import isolated
 from keras_snapshot.tuning import networks
 
-_LEAST_ROWS = 8
+_LEAST_VALUES = 8  # For each channel.
 
 
 def learning_places(network: keras.Model, inputs: Any) -> list[int]:
@@ -32,7 +33,9 @@ def learning_places(network: keras.Model, inputs: Any) -> list[int]:
 def least_rows(network: keras.Model, places: list[int]) -> int:
     """How many samples the layers at `places` need. Images and sequences give many values each."""
     layers = _normalizers(network)
-    return max((_LEAST_ROWS * (1 + (layers[at].input_spec.ndim == 2)) for at in places), default=1)
+    return max(
+        (_LEAST_VALUES * (1 + (layers[at].input_spec.ndim == 2)) for at in places), default=1
+    )
 
 
 def run_by_batch(
@@ -79,21 +82,24 @@ def recompute(
 def held_on_small_batches(network: keras.Model) -> contextlib.ExitStack:
     """A scope in which a batch too small to have statistics is normalized as in inference."""
 
-    def inferring(call: Any) -> Any:
+    def inferring(layer: keras.Layer) -> Any:
+        call, channels = layer.call, layer.moving_mean.shape[0]
+
         @functools.wraps(call)
         def wrapper(inputs: Any, **options: Any) -> Any:
             usual = functools.partial(call, inputs, **options)
             held = functools.partial(usual, training=False)
-            rows = ops.shape(inputs)[0] if options.get("training") else 0
-            if isinstance(rows, int):
-                return held() if rows < _LEAST_ROWS else usual()
-            return ops.cond(rows < _LEAST_ROWS, held, usual)
+            shape = ops.shape(inputs) if options.get("training") else [0]
+            is_small = (shape[0] < 2) | (math.prod(shape) < _LEAST_VALUES * channels)
+            if isinstance(is_small, bool):
+                return held() if is_small else usual()
+            return ops.cond(is_small, held, usual)
 
         return wrapper
 
     stack = contextlib.ExitStack()
     for layer in _normalizers(network):
-        stack.enter_context(internals.shadowed(layer, call=inferring(layer.call)))
+        stack.enter_context(internals.shadowed(layer, call=inferring(layer)))
     return stack
 
 

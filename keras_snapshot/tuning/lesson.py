@@ -97,13 +97,10 @@ class Lesson(SnapshotEnsemble):
         for index, (loss, own) in enumerate(zip(losses, values, strict=True)):
             if keras.backend.is_float_dtype(own.dtype):
                 target = ops.stop_gradient(soft[index])
-                own_labels, weights = (
-                    labels.of_output(what, nest if loss.weight else None, names, index)
-                    for what, nest in (("labels", y), ("sample weights", sample_weight))
-                )
-                total += loss.weight * loss(
-                    target, loss.where_labelled(own, target, own_labels), weights
-                )
+                kept = loss.where_labelled(own, target, _labels_of(y, names, index))
+                given = sample_weight if loss.weight else None
+                weights = labels.of_output("sample weights", given, names, index)
+                total += loss.weight * loss(target, kept, weights)
         return total if hard is None else total + self._label_weight * (hard - total)
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
@@ -135,7 +132,8 @@ def _soft_losses(
     weights = for_each_output(own.get("loss_weights"), names)
 
     def ignored(index: int) -> tuple[float, ...]:
-        seen = None if y is None else np.asarray(labels.of_output("labels", y, names, index))
+        seen = _labels_of(y, names, index)
+        seen = None if seen is None else np.asarray(seen)
         return teacher._blanks(index).among(seen, known.outputs[index].shape)
 
     return [
@@ -148,6 +146,14 @@ def _soft_losses(
         )
         for i, output in enumerate(known.outputs)
     ]
+
+
+def _labels_of(y: Any, names: list[str], index: int) -> Any:
+    """One output's labels, or `None` if it has none, or they are in a form of the loss's own."""
+    try:
+        return labels.of_output("labels", y, names, index)
+    except ValueError:
+        return None
 
 
 def _unpacked(inputs: Any) -> dict[str, Any]:

@@ -100,6 +100,49 @@ class Louder(layers.Dense):
         return super().call(x) * self.volume
 
 
+@registered
+class Block(layers.Layer):
+    def __init__(self, units=2, **kwargs):
+        super().__init__(**kwargs)
+        self.dense = layers.Dense(units)
+
+    def call(self, x):
+        return self.dense(x)
+
+
+@registered
+class OfBlocks(keras.Model):
+    def __init__(self, width=2, **kwargs):
+        super().__init__(**kwargs)
+        self.first, self.last = Block(width), Block(1)
+
+    def call(self, x):
+        return self.last(self.first(x))
+
+
+@registered
+class WithEncoder(keras.Model):
+    def __init__(self, width=2):
+        code = layers.Dense(width, "tanh")(inputs := keras.Input((4,)))
+        super().__init__(inputs, layers.Dense(1)(code))
+        self.encoder = keras.Model(inputs, code)
+
+
+@registered
+class Transposed(layers.Layer):
+    def __init__(self, dense):
+        super().__init__()
+        self.dense = dense
+
+    def call(self, x):
+        return ops.matmul(x, ops.transpose(self.dense.kernel))
+
+
+def tied():
+    inputs, dense = keras.Input((4,)), layers.Dense(3)
+    return keras.Model(inputs, layers.Dense(1)(Transposed(dense)(dense(inputs))))
+
+
 def shared_with_an_inner_model():
     shared, inner, outer = layers.Dense(4), keras.Input((4,)), keras.Input((4,))
     return keras.Model(outer, layers.Dense(1)(shared(keras.Model(inner, shared(inner))(outer))))
@@ -128,6 +171,9 @@ BUILDS = {
     "a functional subclass": lambda: Wired(5, 3.0),
     "a Sequential subclass": lambda: Stack(5),
     "a subclass of a layer": lambda: sequential((4,), Louder(1, 4.0)),
+    "layers with defaults": lambda: OfBlocks(5),
+    "a part of its own graph": lambda: WithEncoder(5),
+    "a tied layer": tied,
     "a shared layer": shared_with_an_inner_model,
 }
 
@@ -190,6 +236,32 @@ def test_the_trial_leaves_a_seeded_run_as_it_is(run):
         return [*model.get_weights(), *classifier().get_weights()]
 
     assert_close(weights(checkpoint(run, save_at_steps=[3, 6])), weights(), atol=0)
+
+
+class Config:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+@registered
+class WithConfig(layers.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.config = Config(log=print, output=Config(gain=1.0))
+
+    def call(self, x):
+        return x * self.config.output.gain
+
+
+def test_a_setting_within_a_plain_object(run):
+    model = sequential((4,), layers.Dense(1), layer := WithConfig())
+    model.compile("sgd", "mse", run_eagerly=True)
+    grow = keras.callbacks.LambdaCallback(
+        lambda at, _: setattr(layer.config.output, "gain", at + 2)
+    )
+    model.fit(X, TARGETS, 8, 2, 0, [checkpoint(run, 2), grow])
+    assert [member.layers[1].config.output.gain for member in load(run).members] == [2, 3]
+    assert_close(out(load(run, last=1)), out(model))
 
 
 @pytest.mark.parametrize("source", ["files", "model", "weights"])

@@ -107,6 +107,13 @@ def test_the_default_goes_by_the_hardware_the_model_and_the_batch(monkeypatch):
     assert not any([stacks(recurrent, 1), stacks(dense, 10**9)])
 
 
+@pytest.mark.backends("torch")
+def test_the_device_for_shapes_is_no_accelerator():
+    execution.on_accelerator.cache_clear()
+    with keras.device("meta"):
+        assert not execution.on_accelerator()
+
+
 def test_an_unknown_choice_is_refused():
     with pytest.raises(ValueError, match="`execution` must be one of"):
         ks.SnapshotEnsemble([classifier()], execution="fast")

@@ -41,13 +41,29 @@ def binary_crossentropy(y, z):
 
 
 def with_z_loss(y, z):
-    return plain_function(y, z) + 1e-4 * ops.square(ops.logsumexp(z, axis=-1))
+    return plain_function(y, z) + 1e-3 * ops.square(ops.logsumexp(z, axis=-1))
+
+
+def gaussian(y, z):
+    return z[..., 1] + ops.square(y[..., 0] - z[..., 0]) * ops.exp(-z[..., 1])
+
+
+def concordance(y, z):
+    covariance = ops.mean((y - ops.mean(y)) * (z - ops.mean(z)))
+    return 1 - 2 * covariance / (ops.var(y) + ops.var(z) + ops.square(ops.mean(y - z)))
+
+
+def contrastive(y, z):
+    y, z = (ops.normalize(ops.reshape(one, (len(z), -1))) for one in (y, z))
+    return plain_function(ops.eye(len(z)), 10 * y @ ops.transpose(z))
 
 
 LOSSES = {
     "softmax_logits": [
         plain_function,
         with_z_loss,
+        lambda y, z: plain_function(y, ops.clip(z, -10, 10)),
+        losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.4),
         *(lambda y, z, t=t: plain_function(y, z / t) for t in (0.03, 0.07, 5, 20)),
         lambda y, z: plain_function(y, 30 * (z - 0.35 * y)),
         functools.partial(losses.sparse_categorical_crossentropy, from_logits=True),
@@ -73,19 +89,26 @@ LOSSES = {
     "sigmoid": [losses.binary_crossentropy, losses.BinaryFocalCrossentropy()],
     "values": [
         binary_crossentropy,
-        *map(
-            losses.get,
-            ["mae", "mape", "msle", "huber", "log_cosh", "poisson", "hinge", "squared_hinge"],
-        ),
-        losses.cosine_similarity,
+        *map(losses.get, ["mae", "mape", "msle", "huber", "log_cosh", "poisson"]),
         lambda y, z: ops.var(y - z, axis=-1),
         lambda y, z: ops.maximum(0.9 * (y - z), 0.1 * (z - y)),
-        lambda y, z: ops.exp(z) - y * z,
-        lambda y, z: ops.square((y - 0.5) * 4 - z),
-        lambda y, z: (1 - 2 * y) * z,
     ],
-    None: [lambda y, z: ops.reshape(z, (32, 7))],
+    None: [
+        lambda y, z: ops.reshape(z, (32, 7)),
+        losses.hinge,
+        losses.squared_hinge,
+    ],
 }
+WITHOUT_CLASSES = [
+    gaussian,
+    lambda y, z: z[..., 1] + ops.abs(y[..., 0] - z[..., 0]) * ops.exp(-z[..., 1]),
+    concordance,
+    contrastive,
+    losses.cosine_similarity,
+    lambda y, z: ops.exp(z) - y * z,
+    lambda y, z: ops.square((y - 0.5) * 4 - z),
+    lambda y, z: (1 - 2 * y) * z,
+]
 
 
 @pytest.mark.parametrize("shape", [(None, 3), (None, None, 2)])
@@ -93,6 +116,18 @@ LOSSES = {
 def test_each_loss_shows_what_it_takes(kind, shape):
     found = [loss_probes.kind_of(loss, shape) for loss in LOSSES[kind]]
     assert found == [(kind, -1)] * len(found)
+
+
+@pytest.mark.parametrize("loss", WITHOUT_CLASSES)
+def test_other_losses_get_the_plain_mean(loss):
+    def constant(value):
+        model = sequential((4,), layers.Dense(2))
+        model.set_weights([np.zeros((4, 2)), np.array([value, 0])])
+        model.compile("sgd", loss)
+        return model
+
+    ensemble = ks.SnapshotEnsemble([constant(200), constant(300), constant(400)])
+    assert_close(ensemble.predict(X[:1], verbose=0), np.array([[300, 0]]), atol=1e-3)
 
 
 @pytest.mark.parametrize("from_logits", [False, True])

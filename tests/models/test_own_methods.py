@@ -200,3 +200,17 @@ def test_stacked_members_keep_their_penalties_in_the_loss():
     assert stacked.evaluate(X, X[:, :3], verbose=0) == pytest.approx(
         plain.evaluate(X, X[:, :3], verbose=0)
     )
+
+
+class Masked(Plain):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return ops.mean(ops.square(y["values"] - y_pred) * y["mask"])
+
+
+def test_labels_in_a_form_of_the_losss_own_distil():
+    (member := Masked())(X)
+    member.compile("sgd")
+    y = {"values": X[:, :3], "mask": (X[:, 1:] > 0).astype("float32")}
+    expected = np.mean(np.square(y["values"] - member.predict(X, verbose=0)) * y["mask"])
+    found = first_loss(ks.SnapshotEnsemble([member]), X, y, label_weight=1)
+    assert found == pytest.approx(expected, rel=1e-4)

@@ -200,3 +200,12 @@ def test_a_student_from_merged_files_learns(tmp_path, mode):
     student = ks.distill(ensemble, X, epochs=40, optimizer=keras.optimizers.Adam(0.01), verbose=0)
     gaps = [np.square(out(one) - out(ensemble)).mean() for one in (student, ensemble.members[-1])]
     assert gaps[0] < gaps[1] / 2
+
+
+def test_adapters_that_come_after_a_first_call_are_stacked_too():
+    members = [adapted(seed=seed, rank=0) for seed in (0, 1)]
+    (ensemble := ks.SnapshotEnsemble(members, execution="stacked"))(X)
+    for member in members:
+        member.layers[0].enable_lora(2)
+        member.layers[0].lora_kernel_b.assign(np.ones((2, 2), "float32"))
+    assert_close(ensemble(X), np.mean(list(map(out, members)), axis=0))

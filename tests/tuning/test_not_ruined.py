@@ -96,6 +96,17 @@ def test_distilling_on_batches_of_one_keeps_the_statistics():
     assert_close(student.predict(X, verbose=0), ensemble.predict(X, verbose=0), atol=0.05)
 
 
+def test_a_few_images_have_statistics_enough():
+    def convnet():
+        return sequential((4, 4, 1), layers.BatchNormalization(momentum=0), layers.Conv2D(1, 1))
+
+    ensemble, x = ensemble_of(convnet, "mse"), X[:32].reshape(8, 4, 4, 1) + 50
+    student = ks.distill(ensemble, x[:2], student=convnet(), epochs=1, verbose=0)
+    assert_close(student.layers[0].moving_mean.numpy()[0], x[:2].mean(), atol=1e-3)
+    averaged = ks.average_weights(ensemble, x)
+    assert_close(averaged.layers[0].moving_mean.numpy()[0], x.mean(), atol=1e-3)
+
+
 def test_a_last_batch_of_one_leaves_the_statistics_alone():
     ensemble, still = ensemble_of(normalized), keras.optimizers.SGD(0.0)
 
@@ -147,6 +158,12 @@ def ignoring_nan(y, z):
 BLANKS = {
     "ignore_class": (keras.losses.SparseCategoricalCrossentropy(ignore_class=7), Y, 7, classifier),
     "a loss of one's own": (ignoring_negatives, Y, -100, classifier),
+    "a padding of 1": (
+        lambda y, p: ops.where(y == 1, 0.0, keras.losses.sparse_categorical_crossentropy(y, p)),
+        Y + 2,
+        1,
+        lambda: classifier(units=5),
+    ),
     "a mark of one's own": (
         lambda y, z: ops.where(y == -999, 0.0, (y - z) ** 2),
         X[:, :3],

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_snapshot.ground import trials
 from keras_snapshot.ground.arguments import ceil_divide
 
 _BACKEND: str = keras.backend.backend()
@@ -29,7 +30,8 @@ def on_accelerator() -> bool:
         return bool(library.default_backend() != "cpu")
     if _BACKEND == "tensorflow":
         return any(one.device_type != "CPU" for one in library.config.list_logical_devices())
-    return bool(_BACKEND == "torch" and ops.zeros(()).device.type != "cpu")
+    # Apart, since Keras works out shapes on the device "meta".
+    return _BACKEND == "torch" and bool(trials.apart(lambda: ops.zeros(()).device.type != "cpu"))
 
 
 def is_traced(tensors: Any) -> bool:
