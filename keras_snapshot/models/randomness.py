@@ -9,6 +9,8 @@ import numpy as np
 
 from keras_snapshot.ground import graphs, internals, origins, signature, trials
 
+_TRIED_VALUES = 1024
+
 _known: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
@@ -33,16 +35,25 @@ def _may_draw(part: Any) -> bool:
 
 
 def _varies(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    def is_symbolic(leaf: Any) -> bool:
+        return isinstance(leaf, keras.KerasTensor | signature.Input)
+
     def made_up(leaf: Any) -> Any:
-        is_symbolic = isinstance(leaf, keras.KerasTensor | signature.Input)
-        return signature.example(leaf) if is_symbolic else leaf
+        return signature.example(leaf, rows) if is_symbolic(leaf) else leaf
+
+    def result() -> Any:  # With the seeds, since a rare draw may well give the same twice.
+        seeds = [one for one in variables if one.name == "seed_generator_state"]
+        return operation(*args, **kwargs), [seed.value for seed in seeds]
 
     try:
+        shapes = [leaf.shape[1:] for leaf in keras.tree.flatten(args) if is_symbolic(leaf)]
+        width = max((math.prod(side or 1 for side in shape) for shape in shapes), default=1)
+        rows, variables = max(2, _TRIED_VALUES // width), getattr(operation, "variables", [])
         args, kwargs = keras.tree.map_structure(made_up, (args, kwargs))
         kwargs = {**kwargs, "training": False} if graphs.takes_training(operation) else kwargs
         # Made up too, since on JAX the true ones are out of reach while a step is traced.
-        values = [(one, _value_for(one)) for one in getattr(operation, "variables", [])]
-        return trials.steady_result(lambda: operation(*args, **kwargs), values) is None
+        values = [(one, _value_for(one)) for one in variables]
+        return trials.steady_result(result, values) is None
     except Exception:  # It needs real data.
         return False
 

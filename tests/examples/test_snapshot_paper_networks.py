@@ -6,12 +6,23 @@ import pytest
 
 from examples.snapshot_paper import methods, networks
 from examples.snapshot_paper.augmentation import CropAndFlip
+from keras_snapshot.ground import trials
 from tests.examples.paper_runs import shades
 
 
 def build(name, side=32, classes=10, **options):
     options = {"augment": True, "dropout": 0, "l2": 0, **options}
     return networks.build(name, shades(4, side)[0], classes, **options)
+
+
+def undrawn_weights(name):
+    """Drawing them takes long. Keras would still do so at the end of this thread's next scope."""
+
+    def weights():
+        with keras.StatelessScope(initialize_variables=False):
+            return build(name).trainable_weights
+
+    return trials.apart(weights)
 
 
 def resnet(blocks, w):
@@ -51,8 +62,7 @@ def wide_resnet16_4():
     ],
 )
 def test_a_network_has_its_published_size(name, by_hand, millions):
-    with keras.StatelessScope(initialize_variables=False):  # Drawing the weights takes long.
-        count = sum(np.prod(weight.shape) for weight in build(name).trainable_weights)
+    count = sum(np.prod(weight.shape) for weight in undrawn_weights(name))
     assert count == by_hand
     assert round(count / 1e6, 1) == millions
 
@@ -88,8 +98,7 @@ def test_a_channel_that_never_varies_does_no_harm():
     [("convnet", 0), ("resnet20", 2), ("small_resnet", 2), ("densenet40", 2), ("resnet50", 3)],
 )
 def test_the_recipe_redraws_the_last_block_and_the_head(name, convolutions):
-    with keras.StatelessScope(initialize_variables=False):
-        weights = build(name).trainable_weights
+    weights = undrawn_weights(name)
     owners = list(dict.fromkeys(weight.path.rpartition("/")[0] for weight in weights))
     last = owners[-methods.best_recipe(name)["reinitialize"] :]
     assert (

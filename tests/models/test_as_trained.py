@@ -8,6 +8,7 @@ import pytest
 from keras import layers, ops
 
 import keras_snapshot as ks
+from keras_snapshot.models import randomness
 from tests.helpers import ROOT, assert_close, checkpoint, classifier, python, saved, train
 from tests.models.zoo import X, Y, sequential
 
@@ -371,6 +372,13 @@ def test_dropout_that_stays_on_gives_each_member_and_call_its_own_draws(build, e
     ensemble = ks.SnapshotEnsemble([model] * 3, execution=execution)
     draws = np.concatenate([ensemble.predict_members(X, verbose=0) for _ in range(2)])
     assert len(np.unique(draws, axis=0)) == 6
+
+
+@pytest.mark.parametrize("options", [{"rate": 0.02}, {"rate": 0.02, "noise_shape": (1, 1)}])
+def test_rare_dropout_is_noticed(options):
+    for seed in range(5):
+        keras.utils.set_random_seed(seed)
+        assert randomness.is_random(AlwaysOn(**options), [keras.KerasTensor((None, 4))], {})
 
 
 @pytest.mark.parametrize("last", [1, 2])
