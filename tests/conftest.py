@@ -16,6 +16,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Keras collects at each `del` of an attribute.
+
+
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("backends"):
         if keras.backend.backend() not in marker.args:

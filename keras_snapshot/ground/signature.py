@@ -22,7 +22,7 @@ from keras_snapshot.ground.output_kinds import (
 
 Activations = list[tuple[str | None, int]]  # For each output, its kind and the axis of its classes.
 
-_ANY_LENGTH = 32
+ANY_LENGTH = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,7 +152,7 @@ def example(inputs: Any, rows: int = 2) -> Any:
     generator = np.random.default_rng(0)
 
     def made_up(one: Any) -> Any:
-        shape = (rows, *(side or _ANY_LENGTH for side in one.shape[1:]))
+        shape = (rows, *(side or ANY_LENGTH for side in one.shape[1:]))
         if one.dtype == "string":
             return keras.ops.convert_to_tensor(np.full(shape, ""), one.dtype)
         values = generator.random(shape, np.float32)

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_snapshot.ground import graphs, internals, origins, signature, trials
 
-_TRIED_VALUES = 1024
+_TRIED_VALUES = 256
 
 _known: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
@@ -47,7 +47,10 @@ def _varies(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
     try:
         shapes = [leaf.shape[1:] for leaf in keras.tree.flatten(args) if is_symbolic(leaf)]
-        width = max((math.prod(side or 1 for side in shape) for shape in shapes), default=1)
+        width = max(
+            (math.prod(side or signature.ANY_LENGTH for side in shape) for shape in shapes),
+            default=1,
+        )
         rows, variables = max(2, _TRIED_VALUES // width), getattr(operation, "variables", [])
         args, kwargs = keras.tree.map_structure(made_up, (args, kwargs))
         kwargs = {**kwargs, "training": False} if graphs.takes_training(operation) else kwargs
