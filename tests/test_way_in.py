@@ -12,7 +12,9 @@ from tests.helpers import ROOT, blobs, checkpoint, classifier, train
 def test_the_readme_names_every_dependency_for_an_install_beside_another_tensorflow():
     config = configparser.ConfigParser()
     config.read(ROOT / "setup.cfg")
-    (listed,) = re.findall(r"--no-deps \. && .*pip install (.*)", (ROOT / "README.md").read_text())
+    (listed,) = re.findall(
+        r"pip install (.*) && pip install --no-deps", (ROOT / "README.md").read_text()
+    )
     required = set(config["options"]["install_requires"].split())
     assert set(listed.replace('"', "").split()) == required - {"tensorflow"}
 
