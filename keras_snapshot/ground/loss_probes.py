@@ -175,8 +175,8 @@ class _Probe:
         else:
             labels = np.ones(np.delete(self._shape, class_axis))
             change = 0.1 + 0.2 / (1 + places[class_axis])
-        labels[: ROWS // 2], labels[-2], labels[-1] = blank, 0, 2
-        labels[ROWS // 2 :] %= self._shape[class_axis] if class_axis else 3
+        last = 2 if class_axis is None else 2 % self._shape[class_axis]
+        labels[: ROWS // 2], labels[-2], labels[-1] = blank, 0, last
         half = places[0] // (ROWS // 2)
         plain, at_blanks, at_others = (
             self(labels, outputs + change * (half == changed)) for changed in (-1, 0, 1)
@@ -213,10 +213,11 @@ def _levels_off(loss_at: Callable[[float], float]) -> bool:
 
 
 def _feels(loss_at: Callable[..., float], shifts: tuple[Any, ...], share: float) -> bool:
-    span = loss_at(-3) - loss_at(0.5)
+    levels = {margin: loss_at(margin) for margin in (0.5, 12)}
+    span = loss_at(-3) - levels[0.5]
     return not all(
-        abs(loss_at(margin, shift) - loss_at(margin)) < share * span
-        for margin in (0.5, 12)
+        abs(loss_at(margin, shift) - level) < share * span
+        for margin, level in levels.items()
         for shift in shifts
     )
 

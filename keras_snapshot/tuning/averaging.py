@@ -70,9 +70,8 @@ def average_weights(
     mean_weights.assign_mean(network, members, shares)
     places = batch_statistics.learning_places(network, first[0].inputs)
     sample = sampling.mixed_batches(itertools.chain(first, batches if places else ()))
-    if (rows := sum(map(rows_in, sample))) < (
-        least := batch_statistics.least_rows(network, places)
-    ):
+    rows, least = sum(map(rows_in, sample)), batch_statistics.least_rows(network, places)
+    if rows < least:
         raise ValueError(
             f"`average_weights` cannot measure the network on {rows} samples. Pass at least "
             f"{least}, and some thousands if you have them."

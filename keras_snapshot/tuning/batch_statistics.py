@@ -32,10 +32,11 @@ def learning_places(network: keras.Model, inputs: Any) -> list[int]:
 
 def least_rows(network: keras.Model, places: list[int]) -> int:
     """How many samples the layers at `places` need. Images and sequences give many values each."""
+    if not places:
+        return 1
     layers = _normalizers(network)
-    return max(
-        (_LEAST_VALUES * (1 + (layers[at].input_spec.ndim == 2)) for at in places), default=1
-    )
+    takes_vectors = any(layers[place].input_spec.ndim == 2 for place in places)
+    return 2 * _LEAST_VALUES if takes_vectors else _LEAST_VALUES
 
 
 def run_by_batch(
