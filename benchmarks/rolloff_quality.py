@@ -5,6 +5,7 @@ JSON for each run, and then the mean and standard deviation over the seeds of ea
 """
 
 import argparse
+import csv
 import json
 import tempfile
 from pathlib import Path
@@ -15,6 +16,7 @@ from keras import layers
 
 import keras_snapshot as ks
 from examples.poor_starts import appendix, convnet, images
+from examples.snapshot_paper import machine
 
 METHODS = {**appendix.METHODS, "uncycled": {"cyclic": False}}
 
@@ -92,6 +94,14 @@ def on_cycles(options, settings, seed):
 PROBLEMS = {"appendix": on_appendix, "convnet": on_convnet, "cycles": on_cycles}
 
 
+def append_row(path, row):
+    with path.open("a", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, list(row), lineterminator="\n")
+        if not file.tell():
+            writer.writeheader()
+        writer.writerow(row)
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -102,10 +112,14 @@ def main(arguments=None):
     add("--seeds", type=int, nargs="+", default=range(5))
     add("--validation", type=int, default=0, help="judge on this many training images, not on test")
     add("--settings", type=json.loads, default={}, help="further arguments of RolloffSGD, as JSON")
-    add("--out", type=Path, help="a file to add the lines of JSON to")
+    add("--out", type=Path, help="a CSV file of this problem, to add a row for each run to")
     options = parser.parse_args(arguments)
     if options.problem != "appendix" and not options.data:
         parser.error(f"{options.problem} needs --data")
+    if options.problem == "appendix":
+        subject = {"batch_size": options.batch_size}
+    else:
+        subject = {"data": options.data.stem, "validation": options.validation}
     for method in options.methods:
         settings, results = {**METHODS[method], **options.settings}, []
         for seed in options.seeds:
@@ -114,12 +128,11 @@ def main(arguments=None):
                 name: float(f"{value:.5g}") if value is not None and np.isfinite(value) else None
                 for name, value in results[-1].items()
             }
-            run = {"method": method, "seed": seed, "validation": options.validation}
-            line = json.dumps({**run, "settings": settings, **figures})
-            print(line, flush=True)
+            run = {**subject, "method": method, "settings": settings, "seed": seed, **figures}
+            run["hardware"] = machine.hardware(distributed=False)
+            print(json.dumps(run), flush=True)
             if options.out:
-                with options.out.open("a") as file:
-                    print(line, file=file)
+                append_row(options.out, {**run, "settings": json.dumps(settings)})
         for name in results[0] if results[1:] else ():
             values = np.array([result[name] for result in results], "float64")
             print(f"  {method}, {name}: {values.mean():.5g} ± {values.std(ddof=1):.2g}", flush=True)

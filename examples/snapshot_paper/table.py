@@ -6,7 +6,7 @@ import statistics
 from pathlib import Path
 
 from examples.snapshot_paper import paper
-from examples.snapshot_paper.results import by_seed, departures, grouped, read
+from examples.snapshot_paper.results import by_seed, departures, grouped, read, write_csv
 
 ALWAYS = (
     "Every run also drops each epoch's short last batch, and Keras's SGD keeps the rate inside the "
@@ -106,9 +106,12 @@ def main(arguments=None):
     parser = argparse.ArgumentParser("python -m examples.snapshot_paper.table", description=__doc__)
     parser.add_argument("results", nargs="+", type=Path, help="result files, or their directories")
     parser.add_argument("--figure", type=Path, help="draw schedules and correlations to this file")
+    parser.add_argument("--csv", type=Path, help="write a row for each run to this file")
     options = parser.parse_args(arguments)
     results = read(options.results)
     print(paper_table(results), details(results), ALWAYS, sep="\n\n")
+    if options.csv:
+        write_csv(results, options.csv)
     if options.figure:
         from examples.snapshot_paper import figure  # Only this needs matplotlib.
 

@@ -10,18 +10,18 @@ from tests.helpers import ROOT
 
 
 @pytest.mark.parametrize(
-    ("stage", "task", "folder"),
+    ("stage", "task", "name"),
     [
-        ("search", "cifar100", "cifar100_small_validation"),
-        ("search", "fashion_mnist", "fashion_mnist_validation"),
+        ("search", "cifar100", "variants"),
+        ("search", "fashion_mnist", "variants"),
         ("check", "cifar100", "cifar100_small"),
         ("check", "fashion_mnist", "fashion_mnist"),
         ("check", "letters", "letters"),
     ],
 )
-def test_each_run_of_a_command_has_a_committed_result(tmp_path, stage, task, folder):
+def test_each_run_of_a_command_has_a_committed_result(tmp_path, stage, task, name):
     shared, runs = recipe.commands(stage, task, seeds=3)
-    committed = [one["settings"] for one in results.read([ROOT / "benchmarks/results" / folder])]
+    committed = [one["settings"] for one in results.read([ROOT / f"benchmarks/results/{name}.csv"])]
     paths = ["--data", npz(tmp_path / f"{task}.npz"), "--out", "unused"]
     for run in runs:
         settings = options.parse([*paths, *f"{shared} --method {run}".split()])[1]

@@ -73,13 +73,28 @@ def test_a_file_that_is_no_result_is_refused(tmp_path, content, message):
         table.main([str(tmp_path / "a.json")])
 
 
+def test_a_table_gives_back_the_results_that_it_was_written_from(tmp_path):
+    data = npz(tmp_path / "2024.npz")  # A name that must not come back as a number.
+    runs = [
+        train(data, tmp_path / "runs" / name, f"--method {name}") for name in ("best", "cosine")
+    ]
+    path = tmp_path / "new/runs.csv"
+    table.main([str(tmp_path / "runs"), "--csv", str(path)])
+    (tmp_path / "new/other.csv").write_bytes(b"epoch,error\n1,\xff\n")
+    assert results.read([tmp_path / "new"]) == runs
+    assert table.details(results.read([path])) == table.details(runs)
+
+    path.write_text(f"{path.read_text()}convnet,cut short\n")
+    with pytest.raises(SystemExit, match="cannot be read"):
+        results.read([path])
+
+
 def test_the_manuals_tables_are_those_of_the_committed_results():
-    found = results.read([RESULTS])
-    assert len(found) == len(list(RESULTS.rglob("*.json")))
-    assert table.paper_table(found) in (ROOT / "docs/paper.md").read_text()
-    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
-    for rows in re.findall(r"(?:^\|.*\n?)+", table.details(found), re.MULTILINE):
-        assert rows.strip() in manual
+    found = [one for one in results.read([RESULTS]) if not one["settings"]["validation"]]
+    tables = re.findall(r"(?:^\|.*\n?)+", table.details(found), re.MULTILINE)
+    assert len(tables) == 4
+    for rows in tables:
+        assert rows.strip() in (ROOT / "docs/results.md").read_text()
 
 
 def test_the_figure_shows_each_runs_schedule_and_matrix(tmp_path):
