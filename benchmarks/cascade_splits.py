@@ -5,9 +5,9 @@ import itertools
 
 import numpy as np
 
-from keras_snapshot.ground.output_kinds import Output
-from keras_snapshot.ground.predictions import Predictions
-from keras_snapshot.tuning.thresholds import fit_stages
+from keras_snapshot.scoring.predictions import Predictions
+from keras_snapshot.scoring.signature import Output
+from keras_snapshot.scoring.thresholds import fit_stages
 
 
 def trial(values, labels, size, labelled, per_class, generator):

@@ -6,14 +6,22 @@ import graphlib
 import keras_snapshot as ks
 from tests.helpers import ROOT, python
 
-LEVELS = {"ground": 0, "store": 1, "training": 2, "models": 2, "tuning": 3, "analysis": 4}
+ROWS = [
+    "compat",
+    "utils",
+    "scoring",
+    "schedules store",
+    "callbacks ensemble momentum",
+    "analysis tuning",
+]
+LEVELS = {room: level for level, row in enumerate(ROWS) for room in row.split()}
 
 
 def imports():
     """For each module, the package's modules that it imports."""
     paths = {
-        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
-        for path in ROOT.glob("keras_snapshot/*/**/*.py")
+        ".".join(path.relative_to(ROOT).with_suffix("").parts): path
+        for path in ROOT.glob("keras_snapshot/**/[a-z]*.py")
     }
     found = {}
     for module, path in paths.items():

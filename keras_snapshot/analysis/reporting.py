@@ -1,18 +1,21 @@
 """What an ensemble gained over its members."""
 
 import copy
+import dataclasses
+import html
 import itertools
 from typing import Any
 
 import numpy as np
 
-from keras_snapshot.analysis import line, plots, run_curves, tables
-from keras_snapshot.analysis.tally import Tally
-from keras_snapshot.ground import arguments
-from keras_snapshot.ground.batches import read_batches
-from keras_snapshot.ground.predictions import predictions_of
-from keras_snapshot.models.member_outputs import member_outputs
-from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
+from keras_snapshot.analysis import interpolation, plots
+from keras_snapshot.analysis.accumulators import CONFIDENCE, Accumulator
+from keras_snapshot.analysis.plots import PERCENTAGES, TITLES
+from keras_snapshot.ensemble.member_outputs import outputs_of_members
+from keras_snapshot.ensemble.snapshot_ensemble import SnapshotEnsemble
+from keras_snapshot.scoring.predictions import predictions_of
+from keras_snapshot.utils import arguments
+from keras_snapshot.utils.batches import read_batches
 
 
 def report(
@@ -43,12 +46,15 @@ def report(
         verbose: `"auto"` shows progress on a long pass, 1 always, and 0 never.
     """
     batches = read_batches(x, y, sample_weight, batch_size, steps, verbose)
-    outputs = member_outputs(ensemble, batches, "report", output=output)
+    outputs = outputs_of_members(ensemble, batches, "report", output=output)
     first = next(outputs)
-    tally = Tally(first.output, ensemble.member_weights, ensemble._temperature_of(first.output))
+    sums = Accumulator(
+        first.output, ensemble.member_weights, ensemble.core.temperature_of(first.output)
+    )
     for part in predictions_of(itertools.chain([first], outputs)):
-        tally.add(part)
-    return Report(ensemble, tally.figures())
+        sums.add(part)
+    names = ensemble.core.names or [f"Member {i}" for i in range(len(ensemble.members))]
+    return Report(ensemble, {"member_names": list(names), **sums.figures()})
 
 
 class Report:
@@ -61,10 +67,10 @@ class Report:
         self._ensemble, self._figures = ensemble, figures
 
     def __repr__(self) -> str:
-        return tables.as_text(self._figures)
+        return _as_text(self._figures)
 
     def _repr_html_(self) -> str:
-        return tables.as_html(self._figures)
+        return _as_html(self._figures)
 
     def to_dict(self) -> dict[str, Any]:
         """The figures, as plain data that `json` can write."""
@@ -76,7 +82,7 @@ class Report:
         Args:
             schedule: The run's schedule or fixed rate, if the manifest cannot rebuild it.
         """
-        curves, marks = run_curves.of_run(self._run("the schedule"), schedule)
+        curves, marks = plots.rate_curves(self._run("the schedule"), schedule)
         plots.schedule(ax := plots.axis(ax), curves, marks)
         return ax
 
@@ -89,9 +95,10 @@ class Report:
             metric: A name in the logs of `fit`.
         """
         run = self._run("`history`, or the records") if history is None else self._ensemble.run
-        curves = run_curves.logged(history, run, metric)
-        marks = [snapshot["epoch"] for snapshot in run["snapshots"]] if run else []
-        plots.training(ax := plots.axis(ax), curves, marks, metric)
+        curves = plots.logged_curves(history, run, metric)
+        unit = plots.unit_of(run) if history is None else "epoch"
+        marks = [one[unit] for one in run["snapshots"] if one[unit] is not None] if run else []
+        plots.training(ax := plots.axis(ax), curves, marks, metric, unit)
         return ax
 
     def plot_correlation(self, *, ax: Any = None) -> Any:
@@ -153,16 +160,112 @@ class Report:
         positions = np.linspace(0, 1, arguments.whole_number("num_points", num_points, 2, 1000))
         batches = read_batches(x, y, sample_weight, batch_size, steps, verbose)
         ax = plots.axis(ax)  # Before the pass, which a missing matplotlib would waste.
-        metric, values = line.scores_on_line(
+        metric, values = interpolation.scores_on_line(
             self._ensemble, ends, positions, batches, self._figures["output"], metric
         )
-        plots.interpolation(ax, ends, positions, values, metric)
+        plots.line(
+            ax, [self._figures["member_names"][end] for end in ends], positions, values, metric
+        )
         return ax
 
     def _run(self, needed: str) -> dict[str, Any]:
         if (run := self._ensemble.run) is None:
             raise ValueError(
                 f"This plot needs {needed} of a run, and the ensemble was made from models in "
-                "memory. Load it with SnapshotEnsemble.from_directory."
+                "memory or from several runs. Load it with SnapshotEnsemble.from_directory."
             )
         return run
+
+
+@dataclasses.dataclass(frozen=True)
+class _Table:
+    caption: str
+    rows: list[list[str]]  # The first row and the first column are headings.
+
+
+def format_table(rows: list[list[str]]) -> str:
+    """Aligned columns. A character that a terminal would act on is shown as a space."""
+    rows = [["".join(c if c.isprintable() else " " for c in cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )
+
+
+def _as_text(figures: dict[str, Any]) -> str:
+    return "\n\n".join(f"{one.caption}\n{format_table(one.rows)}" for one in _tables(figures))
+
+
+def _as_html(figures: dict[str, Any]) -> str:
+    def cells(tag: str, texts: list[str]) -> str:
+        return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+
+    blocks = []
+    for table in _tables(figures):
+        head, *rows = table.rows
+        body = "".join(f"<tr>{cells('th', row[:1])}{cells('td', row[1:])}</tr>" for row in rows)
+        blocks.append(
+            f"<table>{cells('caption', [table.caption])}<thead><tr>{cells('th', head)}</tr></thead>"
+            f"<tbody>{body}</tbody></table>"
+        )
+    return "<div>" + "\n".join(blocks) + "</div>"
+
+
+def _tables(figures: dict[str, Any]) -> list[_Table]:
+    has_classes = "error" in figures["ensemble"]
+    tables = [_scores(figures), _gains(figures)]
+    if len(figures["members"]) > 1:
+        compared, differing, style = (
+            ("probabilities", "share of different classes", ".2%")
+            if has_classes
+            else ("residuals", "root mean squared difference", "#.4g")
+        )
+        tables += [
+            _matrix(f"Correlation of the members' {compared}", figures, "correlation", ".3f"),
+            _matrix(f"Disagreement: {differing}", figures, "disagreement", style),
+        ]
+    return tables
+
+
+def _scores(figures: dict[str, Any]) -> _Table:
+    named = list(zip(figures["member_names"], figures["members"], strict=True))
+    named += [(f"Last {size}", row) for size, row in enumerate(figures["last"][1:], 2)]
+    named += [("Ensemble", figures["ensemble"])]
+    rows = [["", *(TITLES[name] for name in figures["ensemble"])]]
+    rows += [[title, *(_shown(row[name], _style(name)) for name in row)] for title, row in named]
+    caption = f"Output '{figures['output']}' on {figures['samples']:,} samples"
+    if len(set(figures["member_weights"])) > 1:
+        caption += "; weights " + ", ".join(f"{share:.2g}" for share in figures["member_weights"])
+    if figures["temperature"] != 1:
+        caption += f"; temperature {figures['temperature']:.3g}"
+    return _Table(caption, rows)
+
+
+def _gains(figures: dict[str, Any]) -> _Table:
+    rows = [["", "Best member", "Gain", f"{CONFIDENCE:.0%} interval"]]
+    for name, gain in figures["gain"].items():
+        value, low, high = (
+            _shown(gain[key], "+" + _style(name)) for key in ("value", "low", "high")
+        )
+        best = figures["member_names"][gain["best_member"]]
+        rows.append([TITLES[name], best, value, f"{low} to {high}"])
+    return _Table("Gain of the ensemble over its best member", rows)
+
+
+def _matrix(caption: str, figures: dict[str, Any], key: str, style: str) -> _Table:
+    names = figures["member_names"]
+    rows = [
+        [name, *(_shown(v, style) for v in row)]
+        for name, row in zip(names, figures[key], strict=True)
+    ]
+    return _Table(caption, [["", *plots.short_names(names)], *rows])
+
+
+def _style(metric: str) -> str:
+    if metric in ("log_loss", "brier"):
+        return ".4f"
+    return ".2%" if metric in PERCENTAGES else "#.4g"  # Real values may have any scale.
+
+
+def _shown(value: float | None, style: str) -> str:
+    return "n/a" if value is None else format(value, style).removesuffix(".")

@@ -5,12 +5,15 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 
-from keras_snapshot.store.folder import Folder
+from keras_snapshot.compat import files
+from keras_snapshot.store.directory import RunDirectory
 
 RENEWAL_SECONDS = 5.0
 _MISSED_RENEWALS = 4
 _POLL_SECONDS = 0.25
+_CLOCK_LEEWAY_SECONDS = 120.0
 _NAME = ".lock"
 
 _held: dict[str, "Lock"] = {}  # By this process, under each directory's identity.
@@ -22,7 +25,7 @@ class Lock:
     An interrupted `fit` tells no callback, so a thread watches for that.
     """
 
-    def __init__(self, folder: Folder, is_needed: Callable[[], bool]) -> None:
+    def __init__(self, folder: RunDirectory, is_needed: Callable[[], bool]) -> None:
         self._identity, self._is_needed = folder.identity, is_needed
         self._hold = _SystemLock(folder) if folder.has_locks else _Lease(folder)
         self._released, self._guard = threading.Event(), threading.Lock()
@@ -55,11 +58,14 @@ class Lock:
 class _SystemLock:
     """The operating system's lock, which ends with the process."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: RunDirectory) -> None:
         import filelock  # It takes longer to import than this whole package.
 
         self._folder, self._busy = folder, filelock.Timeout
-        self._lock = filelock.FileLock(folder.path(_NAME), timeout=0, thread_local=False)
+        # It waits a moment, since `is_locked` may be looking.
+        self._lock = filelock.FileLock(
+            folder.path(_NAME), timeout=_POLL_SECONDS, thread_local=False
+        )
 
     def acquire(self) -> bool:
         with contextlib.suppress(self._busy):
@@ -79,7 +85,7 @@ class _SystemLock:
 class _Lease:
     """A file that its holder keeps rewriting. One that has stopped changing is free."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: RunDirectory) -> None:
         self._folder, self._token = folder, uuid.uuid4().hex.encode()
         self._renewed = 0.0
 
@@ -113,3 +119,14 @@ class _Lease:
 
     def _is_ours(self) -> bool:
         return (self._read() or b"").startswith(self._token)
+
+
+def is_locked(folder: RunDirectory) -> bool:
+    """Whether a writer seems to be at work there. This changes nothing, and does not wait."""
+    if (lease := folder.read_bytes(_NAME, limit=100)) is None:
+        return False
+    if not lease:  # The system's lock, whose file a kill leaves behind.
+        return not folder.is_local or files.is_locked(Path(folder.path(_NAME)))
+    with contextlib.suppress(ValueError):
+        return time.time() - float(lease.rpartition(b" ")[2]) < _CLOCK_LEEWAY_SECONDS
+    return False

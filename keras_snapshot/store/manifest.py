@@ -1,27 +1,26 @@
-"""The contents of `manifest.json`, format 1. See `docs/store.md`."""
+"""The contents of `manifest.json`. `docs/store.md` describes the format."""
 
 import dataclasses
 import itertools
 import json
 import re
-import uuid
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeAlias
 
-from keras_snapshot.ground import nests
-from keras_snapshot.ground.output_kinds import check_kinds
-from keras_snapshot.ground.settings import Settings
-from keras_snapshot.ground.signature import Signature
-from keras_snapshot.store import plain_data
-from keras_snapshot.store.plain_data import optional
+import msgspec
 
-FORMAT = 1
+from keras_snapshot.scoring.signature import Signature, check_kinds
+from keras_snapshot.utils import objectives
+from keras_snapshot.utils.settings import Settings
+
+FORMAT = 2
 MAX_BYTES = 64 * 2**20
-MAX_DEPTH = 100
 MAX_CHECKPOINTS = 2000
 
 FILE_NAME = re.compile(
     r"snapshot-(?P<cycle>\d+)-(?P<run_id>[0-9a-f]+)-[0-9a-f]+\.(keras|weights\.h5)", re.ASCII
 )
+
+Status: TypeAlias = Literal["running", "stopped", "finished"]
 
 
 class ManifestError(ValueError):
@@ -37,22 +36,22 @@ class Plan:
     snapshot_steps: list[int]  # Values of `optimizer.iterations`.
     schedules: list[dict[str, Any] | None]  # For each optimizer, its schedule's class and config.
     reinitialize: str | int | list[str] | None
-    batches_per_update: int = optional(1, compare=False)
+    batches_per_update: int = dataclasses.field(default=1, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
     """One saved model."""
 
-    cycle: int  # Counted from 1.
+    cycle: int  # Counted from 1. Without a plan, the snapshot's number.
     step: int
-    epoch: int  # Counted from 1, as Keras prints it.
+    epoch: int | None  # Counted from 1, as Keras prints it.
     file: str
     sha256: str
     fingerprint: int  # Of the weights, to recognise the model in memory.
     metrics: dict[str, float | None]
-    ends_cycle: bool = optional(True)  # If not, `fit` ended there, and a resume replaces it.
-    settings: Settings | None = optional()  # Those that differ from the run's.
+    ends_cycle: bool = True  # If not, `fit` ended there, and a resume replaces it.
+    settings: Settings | None = None  # Those that differ from the run's.
 
     def __post_init__(self) -> None:
         # The name is later opened and deleted, so it must not lead out of the directory.
@@ -60,23 +59,30 @@ class Snapshot:
             raise ValueError(f"{self.file!r} is not the name of a snapshot file")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class Manifest:
     """One run. `signature` and `architecture` are filled in once the model has taken a step."""
 
-    plan: Plan
+    run_id: str
+    snapshots: list[Snapshot]
+    status: Status = "running"  # A run that was killed still says so.
+    plan: Plan | None  # A loop of the user's has none.
+    earlier_plans: list[Plan]  # Of an extended run.
     objectives: dict[str, Any]
     seed: int  # Of the weights that restarts draw.
-    signature: dict[str, Any] | None = None
-    architecture: list[dict[str, Any]] | None = None
-    snapshots: list[Snapshot] = dataclasses.field(default_factory=list)
-    earlier_plans: list[Plan] = dataclasses.field(default_factory=list)  # Of an extended run.
-    run_id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex[:12])
-    writer: str = "0"  # The `fit` call that wrote last.
-    dtype_policy: str | None = optional()
-    settings: Settings | None = optional()  # After the first step.
-    checkpoints: list[int] | None = optional()  # Fingerprints of other weights that it has had.
-    has_extra_steps: bool = optional(False)  # If so, the count does not tell the epoch.
+    signature: dict[str, Any] | None
+    architecture: list[dict[str, Any]] | None
+    writer: str  # The writer that wrote last.
+    dtype_policy: str | None = None
+    settings: Settings | None = None  # After the first step.
+    checkpoints: list[int] | None = None  # Fingerprints of other weights that it has had.
+    has_extra_steps: bool = False  # If so, the count does not tell the epoch.
+
+    @classmethod
+    def new(cls, run_id: str, seed: int, plan: Plan | None, objectives: dict[str, Any]) -> Self:
+        unknown: dict[str, Any] = {"signature": None, "architecture": None, "writer": "0"}
+        empty: dict[str, Any] = {"snapshots": [], "earlier_plans": [], "checkpoints": []}
+        return cls(run_id=run_id, seed=seed, plan=plan, objectives=objectives, **unknown, **empty)
 
     @property
     def cycles_before(self) -> int:
@@ -85,6 +91,9 @@ class Manifest:
 
     @property
     def num_cycles(self) -> int:
+        """The snapshots that are planned in all. Without a plan, those that there have been."""
+        if self.plan is None:
+            return max((one.cycle for one in self.snapshots), default=0)
         return self.cycles_before + len(self.plan.snapshot_steps)
 
     @property
@@ -93,8 +102,9 @@ class Manifest:
         return [one for one in self.snapshots if one.cycle > self.cycles_before and one.ends_cycle]
 
     @property
-    def is_finished(self) -> bool:
-        return any(one.cycle == self.num_cycles and one.ends_cycle for one in self.snapshots[-1:])
+    def has_met_plan(self) -> bool:
+        ends = [one.cycle for one in self.snapshots[-1:] if one.ends_cycle]
+        return self.plan is not None and ends == [self.num_cycles]
 
     def has_had(self, fingerprint: int) -> bool:
         """Whether the run's model has had the weights with this fingerprint."""
@@ -129,28 +139,28 @@ class Manifest:
         return match is not None and match["run_id"] == self.run_id
 
     def dumps(self) -> bytes:
-        leading = {"format": FORMAT, "run_id": None, "snapshots": None}  # What people look for.
-        fields = {**leading, **plain_data.fields_of(self)}
-        text = json.dumps(fields, indent=1, allow_nan=False, default=plain_data.fields_of).encode()
+        compact = json.dumps({"format": FORMAT, **vars(self)}, allow_nan=False, default=vars)
+        text: bytes = msgspec.json.format(compact.encode(), indent=1)
         if len(text) > MAX_BYTES:
             raise ValueError(f"The manifest would pass {MAX_BYTES:,} bytes. Log fewer metrics.")
         return text
 
     @classmethod
     def loads(cls, text: bytes, source: str) -> Self:
-        """Parse a manifest. `source` is its path, for messages."""
+        """Parse a manifest of any format so far. `source` is its path, for messages."""
         try:
             if len(text) > MAX_BYTES:
                 raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
-            fields = plain_data.parse(text, MAX_DEPTH)
-            version = plain_data.convert(int, fields.pop("format"), "format")
-            if version < 1:
+            fields = json.loads(text)
+            if (version := msgspec.convert(fields["format"], int)) < 1:
                 raise ValueError(f"there is no format {version}")
             if version <= FORMAT:
-                manifest: Self = plain_data.convert(cls, fields, "the manifest")
+                manifest: Self = msgspec.convert(fields, cls)
                 manifest._check()
+                if manifest.has_met_plan:  # Format 1 has no status.
+                    manifest.status = "finished"
                 return manifest
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ManifestError(
                 f"{source} is damaged, or is not the manifest of a snapshot run ({error!r}). "
                 "Restore it from a copy, or use another directory."
@@ -164,7 +174,7 @@ class Manifest:
         """Raise now at whatever would otherwise fail later, with no word of the manifest."""
         if not re.fullmatch("[0-9a-f]+", self.run_id):
             raise ValueError(f"{self.run_id!r} is not a run's identity")
-        if not self.plan.snapshot_steps:
+        if self.plan and not self.plan.snapshot_steps:
             raise ValueError("its plan has no step")
         cycles = [0, *(snapshot.cycle for snapshot in self.snapshots), self.num_cycles + 1]
         if any(earlier >= later for earlier, later in itertools.pairwise(cycles)):
@@ -176,4 +186,14 @@ class Manifest:
         for settings in (self.settings, *(one.settings for one in self.snapshots)):
             list(map(json.loads, (settings or {}).values()))
         for argument in self.objectives.values():
-            nests.from_json(argument, lambda leaf: leaf["name"])
+            objectives.nest_from_json(argument, lambda leaf: leaf["name"])
+
+
+def short_name(file: str, with_run: bool = False) -> str:
+    """The name of the member from a snapshot's file, such as `"snapshot-03"`."""
+    return "-".join(file.split("-")[: 2 + with_run])
+
+
+def is_cut_short(text: str, copy: str) -> bool:
+    """Whether `text` is only the beginning of a manifest, and of the same run as `copy`."""
+    return copy.startswith(text.partition('"snapshots"')[0]) and not text.endswith("\n}")

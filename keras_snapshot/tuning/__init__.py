@@ -1,1 +1,1 @@
-"""From an ensemble and data to a better or cheaper model."""
+"""From an ensemble and data to a better or a cheaper model."""

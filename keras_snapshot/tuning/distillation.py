@@ -1,31 +1,40 @@
 """Training one network to give what an ensemble gives."""
 
+import contextlib
+import functools
 import inspect
 import itertools
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
-from keras_snapshot.ground import (
+from keras_snapshot.compat import layer_utils, origins, trainer_utils
+from keras_snapshot.compat.layer_utils import stateless_scope
+from keras_snapshot.ensemble.member_outputs import check_is_ensemble
+from keras_snapshot.ensemble.snapshot_ensemble import SnapshotEnsemble
+from keras_snapshot.ensemble.wrappers import FunctionModel
+from keras_snapshot.scoring.signature import Signature
+from keras_snapshot.tuning import batch_statistics, networks
+from keras_snapshot.tuning.distiller import PACKED, Distiller
+from keras_snapshot.utils import (
     arguments,
     batches,
-    internals,
+    comparing,
+    input_specs,
     lora,
     objectives,
-    origins,
-    signature,
+    trials,
 )
-from keras_snapshot.ground.signature import Signature
-from keras_snapshot.models.beside import Beside
-from keras_snapshot.models.member_outputs import check_is_ensemble
-from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
-from keras_snapshot.tuning import batch_statistics, network_temperature, networks, student_checks
-from keras_snapshot.tuning.lesson import PACKED, Lesson
+from keras_snapshot.utils.batches import Batch, rows_in
 
 _PEAK_RATE = 1e-3
 _MAX_STORED_BYTES = 2**30
+
+_LEAST_ROWS = 8
 
 
 def distill(
@@ -74,10 +83,10 @@ def distill(
     y, sample_weight = batches.as_array(y), batches.as_array(sample_weight)
     x, first, count = _looked_at(x, y, sample_weight, batch_size, steps)
     inputs, labels, _ = first
-    known = ensemble._signature_for(inputs)
+    known = ensemble.core.signature_for(inputs)
     teacher = ensemble
     if origins.overrides(ensemble, "predict_step"):  # The student learns what a call gives.
-        teacher = Beside(ensemble, ensemble.call, [ensemble])
+        teacher = FunctionModel(ensemble, ensemble.call, [ensemble])
     taught = teacher.predict_on_batch(inputs)
     student = _student(ensemble, student, known, inputs, taught)
 
@@ -91,13 +100,13 @@ def distill(
         packed["weights"], sample_weight = sample_weight, None
     own = objectives.with_fresh_metrics(objectives.of_model(ensemble))
     share = label_weight if labels is not None and objectives.has_loss(ensemble) else 0.0
-    lesson = Lesson(student, ensemble, known, temperature, share, labels if y is None else y)
+    lesson = Distiller(student, ensemble, known, temperature, share, labels if y is None else y)
     kept = own if labels is not None else ("run_eagerly", "jit_compile")
     lesson.compile(
         optimizer or _default_optimizer(epochs * count), **{k: own[k] for k in kept if k in own}
     )
     with (
-        student_checks.watching(lesson, first) as guard,
+        _guarded(lesson, first) as guard,
         batch_statistics.held_on_small_batches(student),
     ):
         lesson.fit(
@@ -131,7 +140,7 @@ def _looked_at(x: Any, y: Any, weights: Any, batch_size: Any, steps: Any) -> tup
         source, x = (one for one in head), (one for one in itertools.chain(head, x))
     first_pass = batches.read_batches(source, y, weights, batch_size, steps)
     first = next(first_pass)
-    count = steps or internals.data_adapter(x, y, weights, batch_size, None).num_batches
+    count = steps or trainer_utils.data_adapter(x, y, weights, batch_size, None).num_batches
     return x, first, count or 1 + sum(1 for _ in first_pass)
 
 
@@ -139,7 +148,7 @@ def _student(
     ensemble: SnapshotEnsemble, given: Any, known: Signature, inputs: Any, taught: Any
 ) -> keras.Model:
     arguments.refuse_keras_2("student", given)
-    student = ensemble._newest() if given is None else given
+    student = ensemble.core.newest if given is None else given
     if not isinstance(student, keras.Model):
         raise ValueError(f"`student` must be a Keras model. Received: {given!r}.")
     if origins.overrides(ensemble, "predict_step") and not origins.overrides(
@@ -149,14 +158,14 @@ def _student(
             "The members have a `predict_step` of their own, and `student` has none, so it would "
             "predict something else. Give its class the same method."
         )
-    tensors = signature.map_inputs(keras.ops.convert_to_tensor, inputs)
-    answer = student(tensors, **internals.call_arguments(student))
+    tensors = input_specs.map_inputs(keras.ops.convert_to_tensor, inputs)
+    answer = student(tensors, **layer_utils.call_arguments(student))
     shapes = [[tuple(one.shape[1:]) for one in keras.tree.flatten(own)] for own in (answer, taught)]
     if shapes[0] != shapes[1]:
         raise ValueError(
             f"`student` must give outputs of the ensemble's shapes, {shapes[1]}, not {shapes[0]}."
         )
-    if given is not None and signature.is_graph(student):
+    if given is not None and layer_utils.is_graph(student):
         for own, theirs in zip(Signature.of_graph(student).outputs, known.outputs, strict=True):
             if _activation(own.kind) != _activation(theirs.kind):
                 raise ValueError(
@@ -168,8 +177,10 @@ def _student(
     theirs_too = set(map(id, ensemble.weights)) & set(map(id, student.trainable_weights))
     if given is None or theirs_too:
         student = networks.copy_of(student, known, "Pass a new model as `student`.")
-        network_temperature.fold(student, known, networks.temperatures_of(ensemble, known), inputs)
-    lora.revive(student)
+        networks.fold_temperatures(
+            student, known, networks.temperatures_of(ensemble, known), inputs
+        )
+    lora.redraw_zero_factors(student)
     if not student.trainable_weights:
         raise ValueError("The student has no trainable weights. Unfreeze the layers to train.")
     return student
@@ -185,3 +196,44 @@ def _default_optimizer(steps: int) -> keras.Optimizer:
         0.0, steps - warmup, warmup_target=_PEAK_RATE, warmup_steps=warmup
     )
     return keras.optimizers.Adam(schedule if warmup else _PEAK_RATE)
+
+
+@contextlib.contextmanager
+def _guarded(lesson: Distiller, batch: Batch) -> Iterator[keras.callbacks.Callback]:
+    """Yield a callback that stops `fit` once a weight is not finite, and puts the first ones back.
+
+    Afterwards, warn if the student does far worse on `batch` than it did at first.
+    """
+    student = lesson.members[0]
+    first_weights, judged = student.get_weights(), rows_in(batch.inputs) >= _LEAST_ROWS
+
+    def check(epoch: int, _: Any) -> None:
+        if broken := comparing.inspect_weights(student)[1]:
+            student.set_weights(first_weights)
+            raise ValueError(
+                f"`distill` stopped in epoch {epoch + 1}: the weight '{broken}' is not finite. "
+                "Check the inputs, labels and sample weights for NaN and infinity, or pass an "
+                "`optimizer` with a lower rate. The student has its first weights again."
+            )
+
+    before, by_chance = _losses(lesson, batch, shifts=(0, 1)) if judged else (0, 0)
+    yield keras.callbacks.LambdaCallback(on_epoch_end=check)
+    if by_chance > 2 * before > 0 and (after := _losses(lesson, batch, (0,))[0]) > by_chance / 2:
+        warnings.warn(
+            f"`distill` has made the student worse: its loss on the first batch went from "
+            f"{before:.3g} to {after:.3g}. Pass an `optimizer` with a lower rate.",
+            stacklevel=4,
+        )
+
+
+def _losses(lesson: Distiller, batch: Batch, shifts: tuple[int, ...]) -> list[float]:
+    """The loss in inference, with the student's answers moved down by so many rows."""
+    x, y, sample_weight = input_specs.map_inputs(ops.convert_to_tensor, tuple(batch))
+    with stateless_scope([lesson], {}, lesson.metrics_variables):
+        answers = lesson(x, training=False)
+        shifted = (
+            input_specs.map_inputs(functools.partial(ops.roll, shift=n, axis=0), answers)
+            for n in shifts
+        )
+        losses = [lesson.compute_loss(x, y, one, sample_weight, False) for one in shifted]
+    return list(map(float, trials.arrays(losses)))

@@ -1,18 +1,16 @@
-"""Choosing an ensemble's members and their weights."""
+"""Choosing an ensemble's members, their weights and its temperature on validation data."""
 
 import itertools
 from typing import Any
 
 import numpy as np
 
-from keras_snapshot.ground import probabilities, scores
-from keras_snapshot.ground.batches import read_batches
-from keras_snapshot.ground.predictions import held, predictions_of
-from keras_snapshot.models.deriving import derive
-from keras_snapshot.models.member_outputs import member_outputs
-from keras_snapshot.models.snapshot_ensemble import SnapshotEnsemble
-from keras_snapshot.tuning.greedy import choose_shares
-from keras_snapshot.tuning.temperature import fit_temperature
+from keras_snapshot.ensemble.member_outputs import outputs_of_members
+from keras_snapshot.ensemble.snapshot_ensemble import SnapshotEnsemble
+from keras_snapshot.scoring import predictions, scores
+from keras_snapshot.scoring.fitting import choose_shares, fit_temperature
+from keras_snapshot.scoring.predictions import held, predictions_of
+from keras_snapshot.utils.batches import read_batches
 
 
 def select_members(
@@ -47,11 +45,14 @@ def select_members(
         verbose: `"auto"` shows progress on a long pass, 1 always, and 0 never.
     """
     batches = read_batches(x, y, sample_weight, batch_size, steps, verbose)
-    rest = member_outputs(ensemble, batches, "select_members", output=output)
+    rest = outputs_of_members(ensemble, batches, "select_members", output=output)
     first = next(rest)
     metric = scores.chosen(metric, first.output)
     outputs = itertools.chain([first], rest)
-    current, temperature = np.array(ensemble.member_weights), ensemble._temperature_of(first.output)
+    current, temperature = (
+        np.array(ensemble.member_weights),
+        ensemble.core.temperature_of(first.output),
+    )
     if temperature == 1:
         shares = choose_shares(predictions_of(outputs), metric, ensemble.member_weights)
     else:
@@ -63,13 +64,48 @@ def select_members(
         results = scores.means(
             predictions_of(kept),
             metric,
-            lambda values: (probabilities.pooled(values, *option) for option in options),
+            lambda values: (predictions.pooled(values, *option) for option in options),
         )
         shares, temperature = options[int(results.argmin())]
     indices = np.flatnonzero(shares).tolist()
-    return derive(
-        ensemble,
+    return ensemble.derive(
         indices=indices,
         member_weights=shares[indices].tolist(),
         temperatures={first.output.name: temperature},
     )
+
+
+def calibrate(
+    ensemble: SnapshotEnsemble,
+    x: Any,
+    y: Any = None,
+    *,
+    sample_weight: Any = None,
+    output: str | int | None = None,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    verbose: Any = "auto",
+) -> SnapshotEnsemble:
+    """Return an ensemble with the temperature that has the least log loss on validation data.
+
+    The logits of the members' mean probability are divided by the temperature, so no predicted
+    class changes. The new ensemble shares its members with `ensemble`, which is left unchanged.
+
+    ```python
+    ensemble = ks.calibrate(ensemble, x_val, y_val)
+    print(ensemble.temperature)
+    ```
+
+    Args:
+        ensemble: An ensemble that gives class probabilities or logits. An earlier temperature of
+            the same output is replaced.
+        x, y, sample_weight, batch_size, steps: Data unseen in training, as for `evaluate`.
+        output: The name or index of the output, if several have classes.
+        verbose: `"auto"` shows progress on a long pass, 1 always, and 0 never.
+    """
+    batches = read_batches(x, y, sample_weight, batch_size, steps, verbose)
+    outputs = outputs_of_members(ensemble, batches, "calibrate", output=output, needs_classes=True)
+    first = next(outputs)
+    parts = predictions_of(itertools.chain([first], outputs))
+    temperature = fit_temperature(parts, ensemble.member_weights)
+    return ensemble.derive(temperatures={first.output.name: temperature})

@@ -8,8 +8,8 @@ import pytest
 from sklearn import calibration, metrics
 
 import keras_snapshot as ks
+from tests.ensemble.zoo import CASES, SPARSE, X, Y
 from tests.helpers import assert_close, checkpoint, classifier, equation_2, train
-from tests.models.zoo import CASES, SPARSE, X, Y
 from tests.replay import noisy_probabilities, replay
 
 figure = pytest.importorskip("matplotlib.figure")

@@ -11,8 +11,8 @@ from scipy import spatial, special, stats
 from sklearn import calibration, metrics
 
 import keras_snapshot as ks
+from tests.ensemble.zoo import SPARSE, Subclassed, X, Y, every_case, sequential, two_ways
 from tests.helpers import python, train
-from tests.models.zoo import SPARSE, Subclassed, X, Y, every_case, sequential, two_ways
 from tests.replay import noisy_logits, noisy_probabilities, replay, sample_weights
 
 MEMBERS, LABELS = noisy_probabilities(scale=1)

@@ -6,7 +6,7 @@ import pytest
 
 from examples.snapshot_paper import methods, networks
 from examples.snapshot_paper.augmentation import CropAndFlip
-from keras_snapshot.ground import trials
+from keras_snapshot.utils import trials
 from tests.examples.paper_runs import shades
 
 
@@ -22,7 +22,7 @@ def undrawn_weights(name):
         with keras.StatelessScope(initialize_variables=False):
             return build(name).trainable_weights
 
-    return trials.apart(weights)
+    return trials.run_isolated(weights)
 
 
 def resnet(blocks, w):

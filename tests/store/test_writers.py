@@ -9,7 +9,7 @@ import keras
 import pytest
 
 import keras_snapshot as ks
-from keras_snapshot.store.run_directory import RunDirectory
+from keras_snapshot.store.directory import RunDirectory
 from tests.helpers import (
     ROOT,
     CrashError,

@@ -6,8 +6,8 @@ import pytest
 from keras import layers
 
 import keras_snapshot as ks
+from tests.ensemble.zoo import SPARSE, SubclassedOnDicts, every_case, sequential
 from tests.helpers import assert_close, blobs, classifier, train
-from tests.models.zoo import SPARSE, SubclassedOnDicts, every_case, sequential
 
 X, Y = blobs(250)
 

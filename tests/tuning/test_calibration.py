@@ -7,9 +7,9 @@ from scipy.optimize import minimize_scalar
 from scipy.special import expit, softmax
 
 import keras_snapshot as ks
-from keras_snapshot.ground import predictions
+from keras_snapshot.scoring import predictions
+from tests.ensemble.zoo import X, Y, two_ways
 from tests.helpers import CAN_EXPORT, assert_close, classifier, train
-from tests.models.zoo import X, Y, two_ways
 from tests.replay import noisy_logits, noisy_probabilities, replay, sample_weights
 
 NOISY_Y = np.where(np.arange(24) % 6, Y, (Y + 1) % 3)

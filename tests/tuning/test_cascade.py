@@ -7,13 +7,13 @@ from keras import layers
 from scipy import special
 
 import keras_snapshot as ks
-from keras_snapshot.ground.output_kinds import Output
-from keras_snapshot.ground.predictions import Predictions
-from keras_snapshot.tuning.thresholds import fit_stages
+from keras_snapshot.scoring.predictions import Predictions
+from keras_snapshot.scoring.signature import Output
+from keras_snapshot.scoring.thresholds import fit_stages
+from tests.ensemble.test_execution import convnet, transformer
+from tests.ensemble.test_trunk import calls_of, transfer
+from tests.ensemble.zoo import CASES, PIXELS, TOKENS, X, sequential
 from tests.helpers import CAN_EXPORT, assert_close, blobs, classifier, train
-from tests.models.test_execution import convnet, transformer
-from tests.models.test_trunk import calls_of, transfer
-from tests.models.zoo import CASES, PIXELS, TOKENS, X, sequential
 
 
 def by_definition(probabilities, shares, order, thresholds):

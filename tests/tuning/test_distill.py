@@ -7,9 +7,9 @@ from keras import layers
 from scipy import special
 
 import keras_snapshot as ks
+from tests.ensemble.test_trunk import transfer
+from tests.ensemble.zoo import SPARSE, SubclassedOnDicts, every_case, sequential
 from tests.helpers import CAN_EXPORT, assert_close, blobs, classifier, train
-from tests.models.test_trunk import transfer
-from tests.models.zoo import SPARSE, SubclassedOnDicts, every_case, sequential
 
 X, Y = blobs(256)
 

@@ -7,10 +7,9 @@ from keras import layers, ops
 from scipy.special import expit, logit, softmax
 
 import keras_snapshot as ks
-from keras_snapshot.models.deriving import derive
-from keras_snapshot.tuning import sampling
+from keras_snapshot.tuning import batch_statistics
+from tests.ensemble.zoo import SPARSE, Subclassed, sequential
 from tests.helpers import assert_close, blobs, classifier
-from tests.models.zoo import SPARSE, Subclassed, sequential
 from tests.tuning.test_average_weights import neighbours
 from tests.tuning.test_distill import first_loss
 
@@ -76,10 +75,10 @@ def test_statistics_depend_on_neither_the_size_nor_the_order_of_batches(size):
 
 
 def test_a_long_pass_is_sampled_evenly_without_its_samples_of_no_weight(monkeypatch):
-    monkeypatch.setattr(sampling, "MAX_ROWS", 500)
+    monkeypatch.setattr(batch_statistics, "MAX_ROWS", 500)
     numbers = np.arange(20_000)
-    batches = (sampling.Batch(x, None, x % 2) for (x,) in streamed(numbers, size=50))
-    kept = np.concatenate(sampling.mixed_batches(batches))
+    batches = (batch_statistics.Batch(x, None, x % 2) for (x,) in streamed(numbers, size=50))
+    kept = np.concatenate(batch_statistics.mixed_batches(batches))
     assert 400 <= len(set(kept)) == len(kept) <= 750
     assert (kept % 2).all()
     assert np.histogram(kept, 4, (0, 20_000))[0].min() > len(kept) / 6
@@ -219,8 +218,8 @@ def test_the_temperature_is_kept(build, tmp_path):
     plain = model.predict(X, verbose=0)
     expected = softmax(np.log(plain) / 2.5, -1) if plain.shape[1] > 1 else expit(logit(plain) / 2.5)
     ensemble = ks.SnapshotEnsemble([model])
-    name = ensemble._signature_for(X).outputs[0].name
-    tuned = derive(ensemble, temperatures={name: 2.5})
+    name = ensemble.core.signature_for(X).outputs[0].name
+    tuned = ensemble.derive(temperatures={name: 2.5})
     (network := ks.average_weights(tuned, X)).save(tmp_path / "n.keras")
     assert_close(keras.saving.load_model(tmp_path / "n.keras").predict(X, verbose=0), expected)
     assert (len(network.layers) == len(model.layers)) or build is ends_in_a_product
@@ -231,7 +230,7 @@ def test_labels_do_not_undo_the_calibration_of_a_student():
     model = sequential((4,), layers.Dense(3, "softmax", name="label"))
     model.set_weights([20 * np.eye(4, 3), np.zeros(3)])
     model.compile("sgd", SPARSE)
-    tuned = derive(ks.SnapshotEnsemble([model]), temperatures={"label": 10.0})
+    tuned = ks.SnapshotEnsemble([model]).derive(temperatures={"label": 10.0})
     student = ks.distill(tuned, X, Y, optimizer=keras.optimizers.Adam(0.01), verbose=0)
     sureness = [one.predict(X, verbose=0).max(axis=1).mean() for one in (student, tuned)]
     assert sureness[0] == pytest.approx(sureness[1], abs=0.03)

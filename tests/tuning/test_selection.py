@@ -8,9 +8,9 @@ from scipy.optimize import minimize
 from sklearn import metrics
 
 import keras_snapshot as ks
-from keras_snapshot.ground.output_kinds import Output
-from keras_snapshot.ground.predictions import MemberOutputs
-from keras_snapshot.tuning.greedy import choose_shares
+from keras_snapshot.scoring.fitting import choose_shares
+from keras_snapshot.scoring.predictions import MemberOutputs
+from keras_snapshot.scoring.signature import Output
 from tests.helpers import assert_close
 from tests.replay import noisy_logits, noisy_probabilities, replay, sample_weights
 

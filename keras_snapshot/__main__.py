@@ -1,0 +1,62 @@
+"""`python -m keras_snapshot DIRECTORY` prints a run's state and its snapshots."""
+
+import argparse
+import sys
+
+from keras_snapshot.analysis.reporting import format_table
+from keras_snapshot.store import locks
+from keras_snapshot.store.directory import RunDirectory
+from keras_snapshot.store.manifest import short_name
+
+
+def describe_run(directory: RunDirectory) -> str:
+    """The run's state, and a table of its snapshots. No model is loaded."""
+    run = directory.read_run()
+    snapshots = run.snapshots
+    sizes = [directory.size(one.file) for one in snapshots]
+    state = {"finished": "finished", "stopped": "stopped early"}.get(run.status)
+    state = state or ("running" if locks.is_locked(directory) else "interrupted")
+    saved = sum(one.ends_cycle for one in snapshots)
+    count = f"{saved} of {run.num_cycles}" if run.plan else str(saved)
+    plural = "" if (run.num_cycles if run.plan else saved) == 1 else "s"
+    total = _in_units(sum(filter(None, sizes)))
+    lines = [f"The run in '{directory}' is {state}, with {count} snapshot{plural} ({total})."]
+    metrics = list(dict.fromkeys(name for one in snapshots for name in one.metrics))
+    rows = [["Snapshot", "Epoch", "Step", "Weight", "Size", *metrics]]
+    for one, size in zip(snapshots, sizes, strict=True):
+        values = [one.metrics.get(name) for name in metrics]
+        rows.append(
+            [
+                short_name(one.file) + ("" if one.ends_cycle else "*"),
+                "-" if one.epoch is None else str(one.epoch),
+                str(one.step),
+                f"{1 / len(snapshots):.3g}",
+                "missing" if size is None else _in_units(size),
+                *("-" if value is None else f"{value:#.4g}" for value in values),
+            ]
+        )
+    if snapshots:
+        lines += ["", format_table(rows)]
+    if saved < len(snapshots):
+        lines += ["", "* The weights that training ended with, in mid-cycle."]
+    return "\n".join(lines)
+
+
+def _in_units(size: int) -> str:
+    power = min(max((len(str(size)) - 1) // 3, 1), 4)
+    return f"{size / 1000**power:.1f} {'kMGT'[power - 1]}B"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m keras_snapshot", description="Print a run's state and its snapshots."
+    )
+    parser.add_argument("directory", help="a run's directory: a path, or a URL")
+    try:
+        print(describe_run(RunDirectory(parser.parse_args().directory)))
+    except (OSError, ValueError, ImportError) as error:  # The last is for a URL's missing driver.
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

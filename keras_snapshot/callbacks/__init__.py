@@ -1,0 +1,1 @@
+"""The callback, which decides when to save, and resuming its runs."""

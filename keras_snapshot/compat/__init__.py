@@ -1,0 +1,1 @@
+"""Private Keras, and what differs between backends. No other part uses a private name."""

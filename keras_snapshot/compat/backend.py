@@ -1,0 +1,229 @@
+"""What differs between TensorFlow, JAX and PyTorch when a model is run or exported."""
+
+import concurrent.futures
+import contextlib
+import functools
+import math
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_snapshot.compat import layer_utils, private
+from keras_snapshot.compat.private import patched
+
+_BACKEND: str = keras.backend.backend()
+
+# What turns off cuDNN's recurrent kernels, and fused attention.
+_SWITCHES = ("use_cudnn", "_flash_attention")
+# Whose `_cpu_only` says to transpose channels-first images, which TensorFlow's CPU kernels refuse.
+_MODULES = ("keras.src.backend.tensorflow.nn", "keras.src.backend.tensorflow.ops.nn")
+_ROWS_OF_UNKNOWN_BATCH = 8
+_VECTORIZED_EVERYWHERE = re.compile(
+    "(Einsum)?Dense|Embedding|(Batch|Layer)Normalization|Activation|ReLU|Softmax|Dropout|Identity"
+    "|Flatten|Reshape|Rescaling|Add|Multiply|Concatenate|(Global)?(Max|Average)Pooling[12]D"
+)
+
+Take = Callable[[Any], Any]
+
+
+def torch_is_compiling() -> bool:
+    """Whether `torch.compile` is reading the code, which must then keep to tensor operations."""
+    return _BACKEND == "torch" and bool(sys.modules["torch"].compiler.is_compiling())
+
+
+def step_on_host(step: Any) -> int | None:
+    """The value of a step counter, or `None` while it is being traced and has none."""
+    value = step.value if isinstance(step, keras.Variable) else step
+    if not keras.ops.is_tensor(value) or value.shape != () or torch_is_compiling():
+        return None
+    if _BACKEND == "jax" and isinstance(value, sys.modules["jax"].core.Tracer):
+        return None
+    if _BACKEND == "tensorflow":  # A mirrored variable is no number until it has been read.
+        return int(value.numpy()) if sys.modules["tensorflow"].executing_eagerly() else None
+    return int(value)
+
+
+def losses_read_hidden_logits() -> bool:
+    """Whether cross-entropy looks behind a softmax or a sigmoid for its logits."""
+    return _BACKEND == "tensorflow"
+
+
+def saved_model_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Complete the user's options for a SavedModel endpoint, or say why there can be none."""
+    if _BACKEND == "jax":
+        # Left alone, JAX pins the SavedModel to the kind of device that exported it.
+        portable = {"native_serialization_platforms": ("cpu", "cuda", "tpu")}
+        return {**options, "jax2tf_kwargs": {**portable, **(options.get("jax2tf_kwargs") or {})}}
+    if _BACKEND != "tensorflow":
+        raise NotImplementedError(
+            f"A SavedModel cannot be written from the {_BACKEND} backend. Snapshots load on any "
+            "backend: open the run, or the saved ensemble, in a process with "
+            "KERAS_BACKEND=tensorflow and export it there."
+        )
+    return options
+
+
+def without_gradients(options: dict[str, Any]) -> dict[str, Any]:
+    """The options of an export whose loops have no fixed length, and so no gradient on JAX."""
+    own = {"with_gradient": False, **(options.get("jax2tf_kwargs") or {})}
+    return {**options, "jax2tf_kwargs": own} if _BACKEND == "jax" else options
+
+
+def tensorflow() -> Any:
+    """The `tensorflow` module, which every backend needs to write a SavedModel."""
+    try:
+        import tensorflow as tf
+    except ImportError as error:
+        raise ImportError(
+            "Writing a SavedModel needs TensorFlow. Run `pip install tensorflow`, or copy the run "
+            "directory to a machine that has it and export there."
+        ) from error
+    return tf
+
+
+@contextlib.contextmanager
+def for_any_device(model: keras.Model) -> Iterator[None]:
+    """A scope in which a trace of `model` holds only operations that a CPU has too."""
+    private.check("export")
+    with contextlib.ExitStack() as stack:
+        for layer in layer_utils.all_layers(model):
+            switches = [name for name in _SWITCHES if name in vars(layer)]
+            stack.enter_context(patched(layer, **dict.fromkeys(switches, False)))
+        for module in map(sys.modules.get, _MODULES):
+            if hasattr(module, "_cpu_only"):
+                stack.enter_context(patched(module, _cpu_only=lambda: True))
+        yield
+
+
+@functools.cache
+def on_accelerator() -> bool:
+    library = sys.modules[_BACKEND]
+    if _BACKEND == "jax":
+        return bool(library.default_backend() != "cpu")
+    if _BACKEND == "tensorflow":
+        return any(one.device_type != "CPU" for one in library.config.list_logical_devices())
+    # In another thread, since this one may be working out shapes on the device "meta".
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return _BACKEND == "torch" and pool.submit(ops.zeros, ()).result().device.type != "cpu"
+
+
+def is_traced(tensors: Any) -> bool:
+    """Whether the code is being recorded for a compiler, and `tensors` have no values."""
+    if _BACKEND == "tensorflow":
+        return not sys.modules["tensorflow"].executing_eagerly()
+    tracer = sys.modules["jax"].core.Tracer if _BACKEND == "jax" else ()
+    return any(isinstance(one, tracer) for one in keras.tree.flatten(tensors))
+
+
+def stacking_limits(traced: bool) -> tuple[int, int] | None:
+    """How large members may be for one vectorised pass to beat a loop, if it ever does.
+
+    These count values over all members: of the weights, which each call stacks anew, and of the
+    widest activation. On a CPU the gain is only that of dispatching fewer operations.
+    """
+    if _BACKEND == "tensorflow" and not traced:
+        return None  # Its `vectorized_map` would trace at every call.
+    if on_accelerator():
+        return 2**26, 2**29
+    if not traced:
+        return 2**20, 2**18
+    return (2**16, 2**15) if _BACKEND == "tensorflow" else None
+
+
+def vectorizes(operation: Any) -> bool:
+    """Whether `vectorized_map` is known to do better than a loop on one of Keras's operations."""
+    name = type(operation).__name__
+    if hasattr(operation, "kernel_size"):
+        # TensorFlow loops over a convolution, and on a CPU grouped ones are slow.
+        return on_accelerator() and _BACKEND != "tensorflow"
+    if name == "MultiHeadAttention":
+        return _BACKEND != "torch"
+    return _BACKEND == "jax" or bool(_VECTORIZED_EVERYWHERE.fullmatch(name))
+
+
+def compiles_some_rows() -> bool:
+    """Whether `update_rows` still saves time under `jit_compile`. Elsewhere XLA pads it back."""
+    return _BACKEND == "jax"
+
+
+def update_rows(
+    state: list[Any], chosen: Any, compute: Callable[[Take], list[Any]], may_branch: bool = True
+) -> list[Any]:
+    """Replace the `chosen` rows of each tensor in `state`, and spend time on few others.
+
+    `compute` gives the new rows. It gets a function that takes the same rows from any tensor.
+    Unless it `may_branch`, a TensorFlow graph runs that even on no rows.
+    """
+
+    def updated(into: list[Any], rows: Any) -> list[Any]:
+        new = compute(lambda tensor: ops.take(tensor, rows, axis=0))
+        places = ops.expand_dims(rows, -1)
+        return [ops.scatter_update(one, places, own) for one, own in zip(into, new, strict=True)]
+
+    if not is_traced(chosen):
+        rows = np.flatnonzero(ops.convert_to_numpy(chosen)).astype("int32")
+        if len(rows) in (0, len(chosen)):
+            return compute(lambda tensor: tensor) if len(rows) else state
+        if _BACKEND == "jax":  # It compiles each operation for each new shape.
+            chunk = _chunk(len(chosen))
+            rows = np.resize(rows, math.ceil(len(rows) / chunk) * chunk)
+        return updated(state, ops.convert_to_tensor(rows))
+    if may_branch and isinstance(chosen.shape[0], int) and chosen.shape[0] == 1:
+        return list(ops.cond(chosen[0], lambda: compute(lambda tensor: tensor), lambda: state))
+    if _BACKEND == "tensorflow":
+        tf = sys.modules["tensorflow"]
+
+        def merged() -> list[Any]:  # By a gather, since LiteRT has no scatter.
+            rows, size = tf.reshape(tf.where(chosen), [-1]), tf.size(chosen)
+            new = compute(lambda tensor: tf.gather(tensor, rows))
+            among_new = tf.cumsum(tf.cast(chosen, "int32"), exclusive=True)
+            places = tf.where(chosen, size + among_new, tf.range(size))
+            return [tf.gather(tf.concat(pair, 0), places) for pair in zip(state, new, strict=True)]
+
+        result = tf.cond(tf.reduce_any(chosen), merged, lambda: state) if may_branch else merged()
+        return [tf.ensure_shape(new, old.shape) for new, old in zip(result, state, strict=True)]
+
+    # Shapes are fixed, so the rows go through in chunks, and the last is padded with repeats.
+    chunk, count = _chunk(chosen.shape[0]), ops.sum(ops.cast(chosen, "int32"))
+    in_order = ops.argsort(ops.cast(~chosen, "int32"))
+
+    def next_chunk(start: Any, into: list[Any]) -> tuple[Any, list[Any]]:
+        rows = ops.take(in_order, ops.minimum(start + ops.arange(chunk), count - 1))
+        return start + chunk, updated(into, rows)
+
+    return list(ops.while_loop(lambda start, _: start < count, next_chunk, (0, state))[1])
+
+
+def _chunk(rows: Any) -> int:
+    if not isinstance(rows, int):  # As in an export.
+        return _ROWS_OF_UNKNOWN_BATCH
+    return max(math.ceil(rows / (4 if on_accelerator() else 16)), min(rows, 4), 1)
+
+
+class HasDefaultSignature:
+    """Gives `tf.saved_model.save` a signature, in the form that it has for a functional model."""
+
+    def serving_inputs(self) -> Any:
+        """A nest of objects that have a `shape` and a `dtype`."""
+        raise NotImplementedError
+
+    @property
+    def _default_save_signature(self: Any) -> Any:
+        if _BACKEND != "tensorflow":
+            return None
+        tf = tensorflow()
+        specs = keras.tree.map_structure(
+            lambda one: one and tf.TensorSpec(one.shape, one.dtype), self.serving_inputs()
+        )
+
+        @tf.function(input_signature=[specs])
+        def serving_default(inputs: Any) -> Any:
+            with for_any_device(self):
+                return self(inputs, training=False)
+
+        return serving_default

@@ -1,1 +1,0 @@
-"""What the other parts stand on. Nothing here imports them."""

@@ -1,1 +1,0 @@
-"""The ensemble as a Keras model: loading it, running it and exporting it."""

@@ -1,0 +1,456 @@
+"""Writing a run directory, so that it only ever lists whole snapshots of one run."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+import os
+import threading
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import keras
+
+from keras_snapshot.compat import private
+from keras_snapshot.compat.distribution import Processes
+from keras_snapshot.scoring.signature import check_kinds
+from keras_snapshot.store.directory import MANIFEST, RunDirectory, sha256
+from keras_snapshot.store.locks import Lock
+from keras_snapshot.store.manifest import MAX_CHECKPOINTS, Manifest, Plan, Snapshot, Status
+from keras_snapshot.store.model_saver import ModelSaver
+from keras_snapshot.utils import arguments, comparing, copying, objectives, settings
+from keras_snapshot.utils.arguments import MAX_SNAPSHOTS
+
+
+class SnapshotWriter:
+    """Saves snapshots from a training loop of your own.
+
+    It holds the directory's lock from the start of its `with` block to the end. The directory can
+    be loaded at any time, also after a kill. Under a TensorFlow strategy of several workers, enter
+    the block inside `strategy.scope()`. With several processes, each makes the same calls.
+
+    Args:
+        directory: Where the run is kept: a path, or a URL such as `"gs://bucket/run"`.
+        overwrite: Whether the first `save` deletes the snapshots that `directory` already holds.
+        resume: Whether to keep those snapshots, and add to them. See `last_step`.
+        save_weights_only: Whether to save weights alone. Loading then needs `model=`.
+        output_kinds: What the model's outputs are. See `SnapshotEnsemble`. Give it for logits,
+            unless the model is compiled with its loss.
+
+    Raises:
+        ValueError: If `directory` holds snapshots, and neither `overwrite` nor `resume` is set.
+        BlockingIOError: If another run is writing to `directory`.
+        OSError: If `directory` cannot be written.
+
+    Example:
+        ```python
+        with ks.SnapshotWriter("run") as writer:
+            for step, (x, y) in enumerate(dataset, 1):
+                model.train_on_batch(x, y)
+                if step % 1000 == 0:
+                    writer.save(model, step)
+        ensemble = ks.SnapshotEnsemble.from_directory("run")
+        ```
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        overwrite: bool = False,
+        resume: bool = False,
+        save_weights_only: bool = False,
+        output_kinds: Any = None,
+    ) -> None:
+        private.check("models")
+        if overwrite and resume:
+            raise ValueError("`overwrite` deletes the snapshots that `resume` keeps. Pass one.")
+        self.directory = RunDirectory(directory)
+        self._overwrite, self._resume = overwrite, resume
+        self._saving_options = save_weights_only, check_kinds(output_kinds)
+        self._lock: Lock | None = None
+        self._text: bytes | None = None  # The manifest as this writer last saw it.
+        self._is_in_block = self._has_begun = self._is_saving = False
+        self.manifest: Manifest | None = None
+
+    def __enter__(self) -> Self:
+        if self._is_in_block:
+            raise BlockingIOError(f"This writer has '{self.directory}' open already.")
+        try:
+            self.open(Processes(), threading.current_thread().is_alive)
+            if (earlier := self.earlier) and earlier.snapshots and not self._overwrite:
+                if not self._resume or earlier.plan:
+                    more = "" if earlier.plan else "resume=True to add to them, or "
+                    raise ValueError(
+                        f"'{self.directory}' holds snapshots of another run. Use a new directory, "
+                        f"or pass {more}overwrite=True to delete them."
+                    )
+                self.manifest = dataclasses.replace(earlier)
+            self.lock()
+        except BaseException:
+            self.close()
+            raise
+        self._is_in_block = True
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._is_in_block = False
+        try:
+            if kind is None:
+                self.set_status("finished")
+            elif not self.processes.are_several:  # The others may not have got here.
+                with contextlib.suppress(Exception):  # The loop's own error matters more.
+                    self.set_status("stopped")
+        finally:
+            self.close()
+
+    @property
+    def last_step(self) -> int | None:
+        """The step of the newest snapshot, or `None`. A resumed loop saves only after it."""
+        return (
+            self.manifest.snapshots[-1].step if self.manifest and self.manifest.snapshots else None
+        )
+
+    def check(self, model: keras.Model, *, inputs: Any = None) -> None:
+        """Raise now whatever the first `save` of `model` would. Call this before a long loop.
+
+        Args:
+            model: A built Keras model.
+            inputs: As for `save`.
+
+        Raises:
+            ValueError: If no file can rebuild `model`, or it is not the model of this run.
+        """
+        if not self._is_in_block:
+            raise ValueError(
+                "Use the writer in a `with` block: `with ks.SnapshotWriter(...) as w`."
+            )
+        arguments.refuse_keras_2("model", model)
+        if not (isinstance(model, keras.Model) and model.built):
+            raise ValueError(
+                f"`model` must be a Keras model that is built. Call it once. Received: {model!r}."
+            )
+        expected = (self.manifest and self.manifest.architecture) or []
+        if found := comparing.difference(expected, model, may_vary=True):
+            raise ValueError(
+                f"This is not the model of the run in '{self.directory}': {found}. Give each "
+                "architecture a directory of its own."
+            )
+        self.saver.observe(model, inputs)
+        self.saver.check(model, self.manifest, self.processes)
+
+    def save(
+        self,
+        model: keras.Model,
+        step: int,
+        *,
+        epoch: int | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        variables: tuple[Sequence[Any], Sequence[Any]] | None = None,
+        inputs: Any = None,
+    ) -> str | None:
+        """Save `model` as the run's next snapshot.
+
+        Args:
+            model: A built Keras model. If it is compiled, the ensemble gets its loss and metrics.
+            step: How far training has come. It must be later than the last snapshot's.
+            epoch: The epoch to record, counted from 1.
+            metrics: Numbers to record, by name.
+            variables: For a stateless loop, as on JAX: the values of the trainable and of the
+                non-trainable variables, as for `stateless_call`. They are copied into `model`.
+            inputs: A batch of inputs, for a subclassed model that takes anything but floats.
+
+        Returns:
+            The path of the file, or `None`, with a warning, if a weight is not finite.
+
+        Raises:
+            ValueError: As `check` does, or if `step` is not later than the last, or on JAX if the
+                weights have not changed and `variables` is missing.
+        """
+        step = arguments.whole_number("step", _number(step), minimum=0, maximum=2**63 - 1)
+        epoch = epoch if epoch is None else arguments.whole_number("epoch", _number(epoch), 0)
+        if variables is not None:
+            _assign(model, variables)
+        self.check(model, inputs=inputs)
+        manifest = self.manifest = self.manifest or self.new_manifest(model, None, seed=0)
+        for last in manifest.snapshots[-1:]:
+            is_same = last.fingerprint == self.fingerprint(model)
+            if is_same and step == last.step:
+                return self.directory.shown(last.file)
+            if step <= last.step:
+                raise ValueError(
+                    f"`step` must be later than that of the last snapshot, {last.step}. Received: "
+                    f"{step}. In a resumed loop, save only after `writer.last_step`."
+                )
+            if is_same and variables is None and keras.backend.backend() == "jax":
+                raise ValueError(
+                    f"The model's weights are still those of step {last.step}. A stateless loop "
+                    "never changes them: pass `variables=(trainable, non_trainable)` to each save."
+                )
+        number = arguments.whole_number("snapshots", manifest.num_cycles + 1, 1, MAX_SNAPSHOTS)
+        snapshot = self.add(model, number, step, epoch, metrics or {})
+        return None if snapshot is None else self.directory.shown(snapshot.file)
+
+    # The rest is for the package's callbacks. They call `open`, set `manifest`, and `lock`.
+
+    def open(
+        self,
+        processes: Processes,
+        is_needed: Callable[[], bool],
+        copy: tuple[str, str] | None = None,
+    ) -> None:
+        """Read what the directory holds into `earlier`, completed from a backup's `copy`.
+
+        `copy` is as for `RunDirectory.recover`.
+        A run that is there is locked until `close`, or until `is_needed` turns false.
+        """
+        self.processes, self._is_needed = processes, is_needed
+        self.saver = ModelSaver(*self._saving_options)
+        self.manifest = self._text = self._lock = None
+        self._has_begun = self._is_saving = False
+        self.retakes_after: float = (
+            math.inf
+        )  # The run will take the snapshots after this step again.
+
+        def look() -> tuple[str | None, list[str]]:
+            # A directory that holds no run is not created until the run has passed its checks.
+            if self.directory.manifest_text() is not None:
+                self._take_lock()
+                self._text = self.directory.manifest_text()
+            return self._decoded_text(), self.directory.names()
+
+        self.earlier = self.directory.recover(*processes.on_chief(look), copy)
+
+    def new_manifest(self, model: keras.Model, plan: Plan | None, seed: int) -> Manifest:
+        run_id, seed = self.processes.on_chief(lambda: (uuid.uuid4().hex[:12], seed))
+        return Manifest.new(run_id, seed, plan, objectives.to_json(objectives.of_model(model)))
+
+    def lock(self) -> None:
+        """Create and lock the directory, or fail now if it cannot be written."""
+        self.processes.on_chief(self._take_lock)
+
+    def close(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+
+    def begin(self, model: keras.Model, repairing: int | None = None) -> None:
+        """Put `manifest` in the place of `earlier`, and delete the files that only that needed.
+
+        Until then the directory is left alone. `repairing` is a cycle about to be saved again.
+        """
+        if self._has_begun:
+            return
+        manifest, directory = self._run, self.directory
+        self.saver.check(model, manifest, self.processes)
+        self.saver.describe(model, manifest)
+        others = [one for one in manifest.snapshots if one.cycle != repairing]
+        lost = self.processes.on_chief(
+            lambda: [s.file for s in others if not directory.is_whole(s)]
+        )
+        ahead = [one for one in manifest.snapshots_of_plan if one.step > self.retakes_after]
+        manifest.snapshots = [
+            one
+            for one in manifest.snapshots
+            if one.file not in lost or (one.ends_cycle and one not in ahead)
+        ]
+        kept = {one.file for one in manifest.snapshots}
+
+        def replace() -> None:
+            manifest.writer = uuid.uuid4().hex[:6]
+            self._write()
+            for name in directory.names():
+                if self.earlier and self.earlier.owns(name) and name not in kept:
+                    directory.remove(name)
+
+        self.processes.on_chief(replace)
+        self._has_begun = True
+        if missing := sorted(kept.intersection(lost)):
+            warnings.warn(
+                f"The run in '{directory}' has lost {missing}. Restore them from a copy, or load "
+                "it with skip_damaged=True.",
+                stacklevel=2,
+            )
+
+    def add(
+        self,
+        model: keras.Model,
+        cycle: int,
+        step: int,
+        epoch: int | None,
+        metrics: Mapping[str, Any],
+        ends_cycle: bool = True,
+    ) -> Snapshot | None:
+        """Save a snapshot in place of its cycle and later ones, unless a weight is not finite."""
+        self.begin(model)
+        manifest = self._run
+        kept = [one for one in manifest.snapshots if one.cycle < cycle and one.ends_cycle]
+
+        def add() -> dict[str, Any] | str:
+            fingerprint, broken = comparing.inspect_weights(model)
+            if broken:
+                return broken
+            changed = settings.changes(manifest.settings or {}, settings.of(model)) or None
+            name = manifest.file_name(cycle, self.saver.weights_only)
+            record = (
+                cycle,
+                step,
+                epoch,
+                name,
+                "",
+                fingerprint,
+                _scalars(metrics),
+                ends_cycle,
+                changed,
+            )
+            return vars(self._publish(model, Snapshot(*record), kept))
+
+        outcome = self.processes.on_chief(add, reads=model.variables)
+        if isinstance(outcome, dict):
+            manifest.snapshots = [*kept, Snapshot(**outcome)]  # On the other processes too.
+            return manifest.snapshots[-1]
+        if ends_cycle:
+            warnings.warn(
+                f"Snapshot {cycle} was not saved: at step {step} the weight '{outcome}' is not "
+                "finite. Lower the learning rate, clip gradients, or check the data.",
+                stacklevel=3,
+            )
+        return None
+
+    def repair(self, model: keras.Model) -> None:
+        """Save again a snapshot whose file is lost, if `model` has its very weights."""
+        manifest, fingerprint = self._run, self.fingerprint(model)
+        for lost in [one for one in manifest.snapshots if one.fingerprint == fingerprint]:
+            if not self.processes.on_chief(functools.partial(self.directory.is_whole, lost)):
+                self.begin(model, repairing=lost.cycle)
+                name = manifest.file_name(lost.cycle, lost.file.endswith(".weights.h5"))
+                others = [one for one in manifest.snapshots if one != lost]
+                task = functools.partial(self._publish, model, dataclasses.replace(lost, file=name))
+                self.processes.on_chief(lambda: vars(task(others)), model.variables)  # noqa: B023
+                return
+
+    def fingerprint(self, model: keras.Model) -> int:
+        return self.processes.on_chief(lambda: comparing.inspect_weights(model)[0], model.weights)
+
+    def note_weights(self, model: keras.Model, fingerprint: int | None = None) -> None:
+        """Record that the run's model has had these weights. No other process need call this."""
+        if self._is_saving or not self._has_begun:
+            return
+        with self.saving():
+            found = comparing.inspect_weights(model)[0] if fingerprint is None else fingerprint
+        if self.processes.is_chief and not self._run.has_had(found):
+            self._run.checkpoints = [*(self._run.checkpoints or ()), found][-MAX_CHECKPOINTS:]
+            with contextlib.ExitStack() as stack:
+                if not self._is_needed():  # After an interruption the lock has been let go.
+                    stack.callback(Lock(self.directory, lambda: True).release)
+                self._write()
+
+    def note_extra_steps(self) -> None:
+        if self._has_begun and not self._run.has_extra_steps:
+            self._run.has_extra_steps = True
+            self.processes.on_chief(self._write)
+
+    def set_last_metrics(self, metrics: Mapping[str, Any]) -> None:
+        def update() -> None:
+            snapshots = self._run.snapshots
+            if (scalars := _scalars(metrics)) != snapshots[-1].metrics:
+                snapshots[-1] = dataclasses.replace(snapshots[-1], metrics=scalars)
+                self._write()
+
+        self.processes.on_chief(update)
+
+    def set_status(self, status: Status) -> None:
+        if self._has_begun or (self._resume and self.last_step is not None):
+            self.processes.on_chief(lambda: self._write(status))
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[str | None]:
+        """A scope for the package's own saves. It gives the manifest's text, for a backup."""
+        before, self._is_saving = self._is_saving, True
+        try:
+            yield self._decoded_text() if self._has_begun else None
+        finally:
+            self._is_saving = before
+
+    @property
+    def _run(self) -> Manifest:
+        assert self.manifest is not None
+        return self.manifest
+
+    def _decoded_text(self) -> str | None:
+        return None if self._text is None else self._text.decode("latin-1")
+
+    def _take_lock(self) -> None:
+        if self._lock is None:
+            self.directory.check_writable()
+            self._lock = Lock(self.directory, self._is_needed)
+
+    def _publish(self, model: keras.Model, snapshot: Snapshot, others: list[Snapshot]) -> Snapshot:
+        """Write the snapshot's file, list it beside `others`, and delete the files of the rest."""
+        manifest, before = self._run, self._run.snapshots
+        try:
+            with self.directory.publishing(snapshot.file) as draft, self.saving():
+                self.saver.save(model, str(draft))
+                snapshot = dataclasses.replace(snapshot, sha256=sha256(draft))
+                self._check_unchanged()
+            manifest.snapshots = sorted([*others, snapshot], key=lambda one: one.cycle)
+            self._write()
+        except BaseException as error:
+            manifest.snapshots = before
+            error.add_note(
+                f"Snapshot {snapshot.cycle} could not be saved in '{self.directory}'. The earlier "
+                "ones are whole. Mend the cause, and resume the run."
+            )
+            raise
+        for file in {one.file for one in before} - {one.file for one in manifest.snapshots}:
+            self.directory.remove(file)
+        return snapshot
+
+    def _write(self, status: Status = "running") -> None:
+        self._run.status = "finished" if self._run.has_met_plan else status
+        text = self._run.dumps()
+        if text != self._text:
+            self._check_unchanged()
+            self.directory.write_bytes(MANIFEST, text)
+            self._text = text
+
+    def _check_unchanged(self) -> None:
+        # A lock does not reach across every shared mount, and a lease can lapse.
+        if self.directory.manifest_text() != self._text:
+            raise BlockingIOError(
+                f"{self.directory.shown(MANIFEST)} was changed or deleted during this run, as when "
+                "another run takes the directory over. This run stops, and writes no more."
+            )
+
+
+def _assign(model: keras.Model, variables: Any) -> None:
+    groups = [model.trainable_variables, model.non_trainable_variables]
+    expected = [len(group) for group in groups]
+    given = [len(own) if isinstance(own, list | tuple) else type(own).__name__ for own in variables]
+    if given != expected:
+        raise ValueError(
+            "`variables` must be two lists, of the model's trainable and non-trainable values, "
+            f"with {expected} entries. Received: {given}."
+        )
+    copying.set_weights(
+        model, zip(itertools.chain(*groups), itertools.chain(*variables), strict=True)
+    )
+
+
+def _number(value: Any) -> Any:
+    """`value`, as a Python number if it is a variable or a tensor that holds one."""
+    if isinstance(value, keras.Variable) or keras.ops.is_tensor(value):
+        value = keras.ops.convert_to_numpy(value)
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def _scalars(logs: Mapping[str, Any]) -> dict[str, float | None]:
+    """The logs that are single numbers. JSON has no NaN, so that becomes `None`."""
+    found = {str(name): _number(value) for name, value in logs.items()}
+    return {
+        name: float(value) if math.isfinite(value) else None
+        for name, value in found.items()
+        if isinstance(value, float | int)
+    }

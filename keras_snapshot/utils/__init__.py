@@ -1,0 +1,1 @@
+"""Helpers that several parts need: checking arguments, reading data, copying and saving models."""
