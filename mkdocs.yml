@@ -11,6 +11,7 @@ nav:
       - diversity.md
       - momentum.md
       - resuming.md
+      - own_loop.md
       - distribution.md
   - Use:
       - ensemble.md

@@ -25,14 +25,7 @@ class CyclicSchedule(keras.optimizers.schedules.LearningRateSchedule):
     `rate(step) = f(step mod L)`, where `L = ceil(total_steps / num_cycles)`. The last cycle is
     cut short if `L` does not divide `total_steps`. Past the end, the rate keeps its last value.
 
-    A subclass supplies `f` through `anneal`:
-
-    ```python
-    @keras.saving.register_keras_serializable()
-    class LinearCycles(ks.CyclicSchedule):
-        def anneal(self, position, length):
-            return 1 - position / length
-    ```
+    A subclass supplies `f` through `anneal`.
 
     Args:
         initial_learning_rate: The peak rate, or a list with a peak for each cycle.
@@ -47,6 +40,18 @@ class CyclicSchedule(keras.optimizers.schedules.LearningRateSchedule):
 
     Attributes:
         cycle_ends: For each cycle, the count of steps once its last one has been taken.
+
+    Raises:
+        ValueError: If the steps cannot hold the cycles, or a rate or a warm-up is out of range.
+        TypeError: If the class does not define `anneal`.
+
+    Example:
+        ```python
+        @keras.saving.register_keras_serializable()
+        class LinearCycles(ks.CyclicSchedule):
+            def anneal(self, position, length):
+                return 1 - position / length
+        ```
     """
 
     def __init__(
@@ -99,6 +104,9 @@ class CyclicSchedule(keras.optimizers.schedules.LearningRateSchedule):
         Args:
             position: A float tensor: the steps since the peak, from 0 to `length - 1`.
             length: The steps from the peak to the next restart.
+
+        Returns:
+            A tensor of the shape of `position`.
         """
         raise NotImplementedError
 
@@ -204,9 +212,13 @@ class CosineCycles(CyclicSchedule):
 
     where `L = ceil(total_steps / num_cycles)`. See `CyclicSchedule` for the arguments.
 
-    ```python
-    optimizer = keras.optimizers.SGD(ks.CosineCycles(0.1, total_steps=5000, num_cycles=5))
-    ```
+    Raises:
+        ValueError: If the steps cannot hold the cycles, or a rate or a warm-up is out of range.
+
+    Example:
+        ```python
+        optimizer = keras.optimizers.SGD(ks.CosineCycles(0.1, total_steps=5000, num_cycles=5))
+        ```
     """
 
     def anneal(self, position: Any, length: Any) -> Any:
@@ -221,6 +233,15 @@ class TriangularCycles(CyclicSchedule):
     These are the cycles of Garipov et al. (2018), cut at their lowest points, where the snapshots
     are taken. See `CyclicSchedule` for the arguments. `warmup_steps` moves the peaks from the
     middle: with 0 for the first cycle, that one only falls.
+
+    Raises:
+        ValueError: If the steps cannot hold the cycles, or a rate or a warm-up is out of range.
+
+    Example:
+        ```python
+        rate = ks.TriangularCycles(0.05, total_steps=2000, num_cycles=4, min_learning_rate=5e-4)
+        optimizer = keras.optimizers.SGD(rate)
+        ```
     """
 
     def __init__(self, *args: Any, warmup_steps: Any = None, **kwargs: Any) -> None:

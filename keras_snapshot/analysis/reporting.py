@@ -31,12 +31,6 @@ def report(
 ) -> "Report":
     """Score each member, the mean of the last m for each m, and the ensemble.
 
-    ```python
-    result = ks.report(ensemble, x_test, y_test)
-    print(result)
-    result.plot_correlation()
-    ```
-
     The data is read once and scored batch by batch, so its size is not limited.
 
     Args:
@@ -44,6 +38,20 @@ def report(
         x, y, sample_weight, batch_size, steps: Labelled data, as for `evaluate`.
         output: The name or index of the output to score, if there are several.
         verbose: `"auto"` shows progress on a long pass, 1 always, and 0 never.
+
+    Returns:
+        A `Report`.
+
+    Raises:
+        ValueError: If the data has no labels, or they do not fit the output, or if there are
+            several outputs and `output` names none.
+
+    Example:
+        ```python
+        result = ks.report(ensemble, x_test, y_test)
+        print(result)
+        result.plot_correlation()
+        ```
     """
     batches = read_batches(x, y, sample_weight, batch_size, steps, verbose)
     outputs = outputs_of_members(ensemble, batches, "report", output=output)
@@ -61,6 +69,12 @@ class Report:
     """What `report` returns. It prints as tables, and shows as HTML in a notebook.
 
     Each plot needs matplotlib. It draws on `ax`, or on a new figure, and returns the axis.
+
+    Example:
+        ```python
+        result = ks.report(ensemble, x_test, y_test)
+        result.plot_ensemble_size().figure.savefig("size.png")
+        ```
     """
 
     def __init__(self, ensemble: SnapshotEnsemble, figures: dict[str, Any]) -> None:

@@ -30,12 +30,6 @@ Logs = dict[str, Any] | None
 class SnapshotCheckpoint(keras.callbacks.Callback):
     """Saves the model at the end of each learning-rate cycle.
 
-    ```python
-    model.compile(keras.optimizers.SGD(0.1, momentum=0.9), "sparse_categorical_crossentropy")
-    model.fit(x, y, epochs=50, callbacks=[ks.SnapshotCheckpoint("run", num_snapshots=5)])
-    ensemble = ks.SnapshotEnsemble.from_directory("run")
-    ```
-
     If the optimizer has a float rate, that becomes the peak of cosine cycles which fill the `fit`
     call, and it is the optimizer's rate again afterwards. If the optimizer has a `CyclicSchedule`,
     the callback follows it. Any other schedule needs `save_at_steps`. After an early stop, the
@@ -59,6 +53,19 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
         output_kinds: What the model's outputs are, where neither the final activation nor the loss
             says so. See `SnapshotEnsemble`.
         verbose: 1 prints a line for each snapshot, and 0 does not.
+
+    Raises:
+        ValueError: Before the first step, if the cycles cannot be planned, no file can rebuild the
+            model, or `directory` holds a run that this `fit` neither resumes nor extends.
+        BlockingIOError: If another run is writing to `directory`.
+        OSError: If `directory` cannot be written.
+
+    Example:
+        ```python
+        model.compile(keras.optimizers.SGD(0.1, momentum=0.9), "sparse_categorical_crossentropy")
+        model.fit(x, y, epochs=50, callbacks=[ks.SnapshotCheckpoint("run", num_snapshots=5)])
+        ensemble = ks.SnapshotEnsemble.from_directory("run")
+        ```
     """
 
     # Otherwise Keras would wait for the device after every batch, to hand over the logs.

@@ -6,6 +6,7 @@ import functools
 import math
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -94,9 +95,21 @@ def for_any_device(model: keras.Model) -> Iterator[None]:
         for layer in layer_utils.all_layers(model):
             switches = [name for name in _SWITCHES if name in vars(layer)]
             stack.enter_context(patched(layer, **dict.fromkeys(switches, False)))
-        for module in map(sys.modules.get, _MODULES):
-            if hasattr(module, "_cpu_only"):
-                stack.enter_context(patched(module, _cpu_only=lambda: True))
+        modules = [one for one in map(sys.modules.get, _MODULES) if hasattr(one, "_cpu_only")]
+        for module in modules:
+            stack.enter_context(patched(module, _cpu_only=lambda: True))
+        formats = {getattr(one, "data_format", None) for one in layer_utils.all_layers(model)}
+        if (
+            "channels_first" in formats
+            and _BACKEND == "tensorflow"
+            and not modules
+            and on_accelerator()
+        ):
+            warnings.warn(
+                f"Under Keras {keras.__version__}, this export of a channels-first model will not "
+                "run on a CPU. For that, export it on a machine without a GPU.",
+                stacklevel=2,
+            )
         yield
 
 

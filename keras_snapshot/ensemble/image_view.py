@@ -25,6 +25,15 @@ class ImageView(keras.layers.Layer):
         flip: Whether to mirror the images.
         shift: The pixels to move them down and to the right. The edge fills the gap.
         data_format: `"channels_last"` or `"channels_first"`. Defaults to Keras's setting.
+
+    Raises:
+        ValueError: If `shift` is not a pair of whole numbers, or in a call, if no input is of rank
+            4.
+
+    Example:
+        ```python
+        ensemble = ks.SnapshotEnsemble.from_directory("run", views=ks.ImageView.spread(5))
+        ```
     """
 
     def __init__(
@@ -55,6 +64,9 @@ class ImageView(keras.layers.Layer):
             num_members: How many views to make.
             flip: Whether every other view is mirrored. Turn it off where that changes the label,
                 as with digits or text.
+
+        Returns:
+            A list of `num_members` views.
         """
         count = arguments.whole_number("num_members", num_members, maximum=MAX_SNAPSHOTS)
         rings = ((n * down, n * right) for n in itertools.count(1) for down, right in _DIAGONALS)

@@ -33,6 +33,16 @@ class SnapshotCascade(MemberModel):
         thresholds: For each stage but the last, the lead of the likeliest class over the next at
             which a row stops. Above 1, none does.
         mean_members: The mean number of members run on the data that it was fitted to.
+
+    Raises:
+        ValueError: If `order` does not name each member once, with a threshold for each but the
+            last.
+
+    Example:
+        ```python
+        cascade = ks.build_cascade(ensemble, x_val, y_val)
+        cascade.predict(x_test)
+        ```
     """
 
     _may_branch = True
@@ -73,7 +83,19 @@ class SnapshotCascade(MemberModel):
         verbose: Any = "auto",
         steps: int | None = None,
     ) -> Any:
-        """How many members run for each row of `x`. The arguments are those of `predict`."""
+        """How many members run for each row of `x`.
+
+        Args:
+            x, batch_size, verbose, steps: As for `predict`.
+
+        Returns:
+            An array of whole numbers, one for each row.
+
+        Example:
+            ```python
+            cascade.count_members(x_test).mean()
+            ```
+        """
         counter = FunctionModel(
             self, lambda one: self._outputs_and_counts(one, None)[1], self.core.layers
         )

@@ -23,12 +23,6 @@ from keras_snapshot.ensemble.wrappers import FunctionModel, MemberPredictor
 class SnapshotEnsemble(MemberModel):
     """The mean of several models, as a drop-in for any one of them.
 
-    ```python
-    ensemble = ks.SnapshotEnsemble.from_directory("run")
-    ensemble.evaluate(x_test, y_test)
-    ensemble.export("serving/1")
-    ```
-
     It has its members' inputs, outputs, loss and metrics. Probabilities and other real values are
     averaged. For logits it gives the logits of the mean probability. Integers and strings are put
     to a vote.
@@ -50,6 +44,17 @@ class SnapshotEnsemble(MemberModel):
         members: The models, oldest first.
         member_weights: Their shares, which sum to 1.
         temperature: What `calibrate` fitted, or 1. For several outputs, a dict by name.
+
+    Raises:
+        ValueError: If the members differ in their inputs or outputs, or `member_weights` or `views`
+            does not have an entry for each.
+
+    Example:
+        ```python
+        ensemble = ks.SnapshotEnsemble.from_directory("run")
+        ensemble.evaluate(x_test, y_test)
+        ensemble.export("serving/1")
+        ```
     """
 
     def __init__(
@@ -87,7 +92,7 @@ class SnapshotEnsemble(MemberModel):
         """Load the snapshots of a run, with its loss and metrics.
 
         Args:
-            directory: The directory that `SnapshotCheckpoint` wrote, or a list of them to pool.
+            directory: The directory of a run, or a list of them to pool.
             last: How many of each run's newest snapshots to load. Defaults to all.
             model: A model with the run's architecture and vocabularies, which is copied and left
                 unchanged, or a function that builds a new one at each call. Needed for a run saved
@@ -100,6 +105,19 @@ class SnapshotEnsemble(MemberModel):
             safe_mode: `False` lets a snapshot run the code of its `Lambda` layers.
             skip_damaged: Whether to leave out, with a warning, a snapshot that is missing or
                 damaged, and to do without a manifest that cannot be read.
+
+        Returns:
+            An ensemble whose members are named after their files, as `snapshot-01`.
+
+        Raises:
+            FileNotFoundError: If `directory` holds no run, or a snapshot is missing.
+            ValueError: If a file is damaged, or Keras cannot rebuild the model without `model` or
+                `custom_objects`.
+
+        Example:
+            ```python
+            ensemble = ks.SnapshotEnsemble.from_directory("run", last=3)
+            ```
         """
         checked_execution(execution)
 
@@ -148,6 +166,18 @@ class SnapshotEnsemble(MemberModel):
             custom_objects: Custom layers, losses and metrics, by name.
             safe_mode: `False` lets a file run the code of its `Lambda` layers.
             **kwargs: The constructor's options, such as `member_weights`.
+
+        Returns:
+            An ensemble whose members are named after their files.
+
+        Raises:
+            FileNotFoundError: If a file does not exist.
+            ValueError: If Keras cannot rebuild a model without `model` or `custom_objects`.
+
+        Example:
+            ```python
+            ensemble = ks.SnapshotEnsemble.from_files(["epoch-10.keras", "epoch-20.keras"])
+            ```
         """
         with keras.saving.custom_object_scope(custom_objects or {}):
             members, found = loading.load_files(filepaths, MemberLoader(model, safe_mode))
@@ -178,10 +208,21 @@ class SnapshotEnsemble(MemberModel):
         verbose: Any = "auto",
         steps: int | None = None,
     ) -> Any:
-        """Each member's predictions, from one pass over `x`. The arguments are those of `predict`.
+        """Each member's predictions, from one pass over `x`.
+
+        Args:
+            x, batch_size, verbose, steps: As for `predict`.
 
         Returns:
             For each output, an array of shape `(members, samples, ...)`.
+
+        Raises:
+            ValueError: If `x` does not fit the members' inputs.
+
+        Example:
+            ```python
+            spread = ensemble.predict_members(x_test).std(axis=0)
+            ```
         """
         options = {"batch_size": batch_size, "verbose": verbose, "steps": steps}
         if not origins.overrides(self, "predict_step"):
@@ -200,6 +241,14 @@ class SnapshotEnsemble(MemberModel):
         under its output's name. Classes add `"entropy"`, `"mutual_information"` and
         `"disagreement"`, and real values add `"spread"`. With several outputs, those keys begin
         with the output's name, as in `"label_entropy"`.
+
+        Returns:
+            A model that shares its members with this one.
+
+        Example:
+            ```python
+            entropy = ensemble.with_uncertainty().predict(x_test)["entropy"]
+            ```
         """
         return WithUncertainty(self)
 
@@ -218,6 +267,15 @@ class SnapshotEnsemble(MemberModel):
         Args:
             execution: How the export runs the members, if not as the ensemble does. `"auto"` goes
                 by this machine, so fix the choice for other hardware.
+
+        Raises:
+            ImportError: If a SavedModel is asked for, and TensorFlow is not installed.
+            NotImplementedError: If a SavedModel is asked for on the PyTorch backend.
+
+        Example:
+            ```python
+            ensemble.export("serving/1")
+            ```
         """
         known = self.core.signature_to_export(input_signature)
         served = self._served(checked_execution(execution or self.core.execution))

@@ -25,11 +25,6 @@ _BATCHES_BETWEEN_READS = 1024  # Each read waits for the device.
 class LossVariation(keras.callbacks.Callback):
     """Measures the coefficient of variation (CV) of each batch's per-sample losses.
 
-    ```python
-    history = model.fit(x, y, epochs=10, callbacks=[ks.LossVariation()])
-    history.history["loss_cv"]
-    ```
-
     The CV is their standard deviation over their mean, without regularisation terms. It is taken
     inside the training step, from the losses that the step computes anyway, under any optimizer.
     A batch's logs get its `loss_cv`, and an epoch's get the mean over its batches. A `RolloffSGD`
@@ -42,6 +37,16 @@ class LossVariation(keras.callbacks.Callback):
         history: For the latest `fit`, lists with an entry for each batch: `"epoch"`, counted from
             0, `"mean_loss"`, `"loss_cv"`, and under `RolloffSGD` `"momentum"`. They are complete
             at the end of each epoch.
+
+    Raises:
+        ValueError: At the first step, if the model's loss has no value for each sample, or its
+            `train_step` does not compute the compiled loss exactly once.
+
+    Example:
+        ```python
+        history = model.fit(x, y, epochs=10, callbacks=[ks.LossVariation()])
+        history.history["loss_cv"]
+        ```
     """
 
     def __init__(self, *, keep_history: bool = False) -> None:

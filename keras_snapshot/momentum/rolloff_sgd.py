@@ -24,11 +24,6 @@ _RISE = 1 + 1e-5  # Less than this is rounding, near the top of a long cosine.
 class RolloffSGD(HeavyBall):
     """SGD whose momentum falls as noise takes over, after Tygert (2016).
 
-    ```python
-    model.compile(ks.RolloffSGD(0.01), "sparse_categorical_crossentropy")
-    model.fit(x, y, epochs=50, callbacks=[ks.LossVariation()])
-    ```
-
     The update is the paper's, which unlike Keras's SGD keeps the rate outside the velocity:
 
         velocity = beta * velocity + gradient
@@ -53,6 +48,16 @@ class RolloffSGD(HeavyBall):
             the papers' weight decay; Keras's `weight_decay` bypasses the velocity. Both respect
             `exclude_from_weight_decay`.
         **kwargs: The options of every Keras optimizer, such as `clipnorm` and `use_ema`.
+
+    Raises:
+        ValueError: If an argument is out of range, or at an update that needs losses and has had
+            none.
+
+    Example:
+        ```python
+        model.compile(ks.RolloffSGD(0.01), "sparse_categorical_crossentropy")
+        model.fit(x, y, epochs=50, callbacks=[ks.LossVariation()])
+        ```
     """
 
     def __init__(

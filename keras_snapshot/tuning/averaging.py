@@ -37,15 +37,23 @@ def average_weights(
     This works for members in one basin of the loss. If the result has collapsed, as it does for
     others, it raises. `ensemble` is left unchanged.
 
-    ```python
-    network = ks.average_weights(ensemble, x_train)
-    ```
-
     Args:
         ensemble: Members of one architecture. Their weights and its temperature count. The
             network has no view.
         x, y, batch_size, steps: Training data, as for `evaluate`. Labels are not needed.
         verbose: `"auto"` shows progress on a long pass, 1 always, and 0 never.
+
+    Returns:
+        A model of the members' architecture, compiled with the ensemble's loss and metrics.
+
+    Raises:
+        ValueError: If the members differ in architecture, the network has collapsed, or `x` has NaN
+            or too few samples.
+
+    Example:
+        ```python
+        network = ks.average_weights(ensemble, x_train)
+        ```
     """
     check_is_ensemble(ensemble, "average_weights")
     shares = ensemble.core.active_shares

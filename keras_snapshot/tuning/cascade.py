@@ -34,11 +34,6 @@ def build_cascade(
 
     It shares its members with `ensemble`, which is left unchanged.
 
-    ```python
-    fast = ks.build_cascade(ensemble, x_val, y_val)
-    print(fast.mean_members)
-    ```
-
     Args:
         ensemble: An ensemble that gives class probabilities or logits.
         x, y, sample_weight, batch_size, steps: Data unseen in training, as for `evaluate`. The
@@ -49,6 +44,19 @@ def build_cascade(
             fewer members, and may lose a rare class altogether.
         output: The name or index of the output that decides, if several have classes.
         verbose: `"auto"` shows progress on a long pass, 1 always, and 0 never.
+
+    Returns:
+        A `SnapshotCascade`, with the ensemble's weights, views and temperature.
+
+    Raises:
+        ValueError: If no output has classes, an output is not of real values with a row for each
+            sample, or `tolerance` is not above 0 and under 0.1.
+
+    Example:
+        ```python
+        fast = ks.build_cascade(ensemble, x_val, y_val)
+        print(fast.mean_members)
+        ```
     """
     if not 0 < arguments.non_negative("tolerance", tolerance) < _MAX_TOLERANCE:
         raise ValueError(

@@ -56,10 +56,6 @@ def distill(
 ) -> keras.Model:
     """Return one network, trained on the ensemble's soft outputs. `ensemble` is left unchanged.
 
-    ```python
-    network = ks.distill(ensemble, x_train, y_train, epochs=10)
-    ```
-
     Args:
         ensemble: The teacher, with its weights, views and temperature.
         x, y, sample_weight, batch_size: Training data, as for `fit`. Labels are as the
@@ -73,6 +69,18 @@ def distill(
             are labels and a loss.
         steps: The batches of an epoch. Needed for generators and endless data.
         validation_data, callbacks, verbose: As for `fit`. A callback that saves gets the student.
+
+    Returns:
+        The trained student, compiled with the ensemble's loss and metrics.
+
+    Raises:
+        ValueError: If `student` does not have the ensemble's outputs, or the data or the weights
+            come to hold NaN.
+
+    Example:
+        ```python
+        network = ks.distill(ensemble, x_train, y_train, epochs=10)
+        ```
     """
     check_is_ensemble(ensemble, "distill")
     epochs = arguments.whole_number("epochs", epochs)

@@ -31,11 +31,6 @@ def select_members(
     this data, the result is no worse than the best member, the plain mean, or `ensemble` itself.
     It shares its members with `ensemble`, which is left unchanged.
 
-    ```python
-    ensemble = ks.select_members(ensemble, x_val, y_val)
-    print(ensemble.member_weights)
-    ```
-
     Args:
         ensemble: If the output is calibrated, its temperature is fitted again for the new weights.
         x, y, sample_weight, batch_size, steps: Data unseen in training, as for `evaluate`.
@@ -43,6 +38,19 @@ def select_members(
             `"squared_error"` (the default) or `"absolute_error"`.
         output: The name or index of the output to judge by, if there are several.
         verbose: `"auto"` shows progress on a long pass, 1 always, and 0 never.
+
+    Returns:
+        A new ensemble of the members that were picked.
+
+    Raises:
+        ValueError: If `metric` does not suit the output, if the data has no labels, or they do not
+            fit the output, or if the predictions to hold pass 8 GiB.
+
+    Example:
+        ```python
+        ensemble = ks.select_members(ensemble, x_val, y_val)
+        print(ensemble.member_weights)
+        ```
     """
     batches = read_batches(x, y, sample_weight, batch_size, steps, verbose)
     rest = outputs_of_members(ensemble, batches, "select_members", output=output)
@@ -91,17 +99,25 @@ def calibrate(
     The logits of the members' mean probability are divided by the temperature, so no predicted
     class changes. The new ensemble shares its members with `ensemble`, which is left unchanged.
 
-    ```python
-    ensemble = ks.calibrate(ensemble, x_val, y_val)
-    print(ensemble.temperature)
-    ```
-
     Args:
         ensemble: An ensemble that gives class probabilities or logits. An earlier temperature of
             the same output is replaced.
         x, y, sample_weight, batch_size, steps: Data unseen in training, as for `evaluate`.
         output: The name or index of the output, if several have classes.
         verbose: `"auto"` shows progress on a long pass, 1 always, and 0 never.
+
+    Returns:
+        A new ensemble. Where no temperature fits, it has 1, and a warning says why.
+
+    Raises:
+        ValueError: If the output has no classes, or if the data has no labels, or they do not fit
+            the output.
+
+    Example:
+        ```python
+        ensemble = ks.calibrate(ensemble, x_val, y_val)
+        print(ensemble.temperature)
+        ```
     """
     batches = read_batches(x, y, sample_weight, batch_size, steps, verbose)
     outputs = outputs_of_members(ensemble, batches, "calibrate", output=output, needs_classes=True)

@@ -107,7 +107,7 @@ def test_the_line_has_the_loss_of_the_weights_between(name, run, ax):
     for share in np.linspace(0, 1, 4):
         model.set_weights([a + (b - a) * share for a, b in zip(old, new, strict=True)])
         expected.append(metrics.log_loss(Y, model.predict(case.x, verbose=0)))
-    assert_close(lines(ax)["Member 0 to member 1"][1], np.array(expected))
+    assert_close(lines(ax)["snapshot-01 to snapshot-02"][1], np.array(expected))
     assert_close(ensemble.members[0].get_weights(), old, atol=0)
     with pytest.raises(ValueError, match="`members`"):
         result.plot_interpolation(case.x, Y, members=(0, 2), ax=ax)

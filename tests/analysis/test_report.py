@@ -251,6 +251,7 @@ def test_of_several_outputs_one_is_named_and_gets_its_own_labels_and_weights():
         assert found["ensemble"]["squared_error"] == pytest.approx(expected, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.backends("jax")
 def test_importing_the_package_adds_neither_scipy_nor_matplotlib():
     before = "import sys, keras; old = {*sys.modules}"

@@ -78,7 +78,8 @@ def test_a_resume_ends_with_the_planned_snapshots_alone(run, tmp_path, epochs, w
         model = keras.saving.load_model(tmp_path / "stopped.keras") if way == "file" else odometer()
     drive(model, 2, 10, *callbacks(), initial_epoch=0 if way == "backup" else epochs)
     assert_snapshots(run, RATES, [10, 20])
-    assert not any("ends_cycle" in one for one in manifest(run)["snapshots"])
+    assert all(saved(run, "ends_cycle"))
+    assert manifest(run)["status"] == "finished"
     assert {path.name for path in run.glob("snapshot*")} == set(saved(run, "file"))
 
 

@@ -280,6 +280,7 @@ def test_each_of_several_optimizers_cycles_from_its_own_rate(run):
     assert history["learning_rate_b"][0] == pytest.approx(0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.backends("tensorflow")
 def test_replicas_that_trace_in_their_own_threads_follow_the_cycles(run):
     program = """

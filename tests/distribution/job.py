@@ -115,7 +115,9 @@ def main(setup, folder, rank, *ports):
     with contextlib.suppress(CrashError):
         script(crash_after(3))
     found["full"] = error_of(lambda: script(keras.callbacks.LambdaCallback(fill_disk)))
-    script()
+    model = script()
+    with scope(), ks.SnapshotWriter(folder / f"own{rank}") as writer:
+        found["own"] = [Path(writer.save(model, 12)).name, writer.last_step]
     with scope():
         ensemble = ks.SnapshotEnsemble.from_directory(folder / "run0")
     found["predictions"] = np.asarray(ensemble.predict(data, verbose=0)).tolist()

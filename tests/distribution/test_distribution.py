@@ -11,7 +11,7 @@ import pytest
 
 import keras_snapshot as ks
 from tests.distribution import job
-from tests.helpers import ROOT, opened, saved
+from tests.helpers import ROOT, assert_close, opened, saved
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and /proc")
 
@@ -37,6 +37,7 @@ def results_of(setup, folder, count):
     return [json.loads((folder / f"result{rank}.json").read_text()) for rank in range(count)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "count"),
     [
@@ -56,7 +57,10 @@ def test_a_job_fails_together_resumes_and_equals_one_device(run, tmp_path, setup
     ensemble = ks.SnapshotEnsemble.from_directory(run)
     predictions = ensemble.predict(job.X, verbose=0)
     scores = ensemble.evaluate(job.X, job.Y, verbose=0)
+    assert [path.name for path in tmp_path.glob("own?")] == ["own0"]
+    assert_close(opened(tmp_path / "own0")[0].get_weights(), opened(run)[-1].get_weights())
     for result in results:
+        assert result["own"] == [*saved(tmp_path / "own0", "file"), 12]
         assert "cannot be written to '/proc/run'" in result["unwritable"]
         assert result["full"].startswith("OSError")
         assert "No space left" in result["full"]
@@ -64,6 +68,7 @@ def test_a_job_fails_together_resumes_and_equals_one_device(run, tmp_path, setup
         np.testing.assert_allclose(result["scores"], scores, atol=1e-5)
 
 
+@pytest.mark.slow
 @TENSORFLOW
 def test_keras_still_needs_our_multi_worker_strategy(tmp_path):
     for result in results_of("stock", tmp_path, 2):

@@ -199,6 +199,7 @@ def test_a_model_that_keras_reloads_rightly_needs_no_package(run):
     assert b"keras_snapshot" not in (run / saved(run, "file")[0]).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_model_in_full_opens_in_another_process(run):
     train(model := Net(widths=(3,), y_scale=7.0), run, X, TARGETS, "mse")
     program = "from tests.ensemble.test_as_trained import *; print(out(load(%r, last=1)).sum())"

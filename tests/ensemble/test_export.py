@@ -41,6 +41,7 @@ def as_list(values):
     return (array.astype(str) if array.dtype == object else array).tolist()
 
 
+@pytest.mark.slow
 @exports
 def test_a_process_with_tensorflow_alone_serves_the_same_numbers(tmp_path):
     expected = {}

@@ -31,6 +31,7 @@ def scores(text):
     return [float(score) for score in re.findall(r"[Ss]erved \w+ ([\d.]+)", text)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "epochs", "least"),
     [
@@ -45,6 +46,7 @@ def test_a_job(output_of, name, epochs, least):
     assert min(scores(output_of(name, epochs))) > least
 
 
+@pytest.mark.slow
 @needs_hub
 def test_hub_fine_tuning_holds_a_frozen_backbone_once(output_of, tmp_path):
     text = output_of("fine_tune", 2)
@@ -65,6 +67,7 @@ def hub_classifier():
     return keras_hub.models.ResNetImageClassifier(backbone, 3, preprocessor)
 
 
+@pytest.mark.slow
 @needs_hub
 def test_hub_preprocessing_is_applied_by_every_interface(run, tmp_path):
     x, y = np.random.default_rng(0).integers(0, 255, (8, 12, 10, 3), "uint8"), np.arange(8) % 3

@@ -1,10 +1,12 @@
 import re
 
 import keras
+import pytest
 
 from tests.helpers import ROOT, python
 
 
+@pytest.mark.slow
 def test_the_quickstart_learns_the_digits_and_exports(tmp_path):
     output = python(ROOT / "examples/quickstart.py", "--epochs", 10, cwd=tmp_path)
     assert len(re.findall(r"Member \d accuracy: 0\.\d+", output)) == 5

@@ -173,6 +173,7 @@ def interrupted(monkeypatch, owner, name, call, *arguments):
             train(*arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["best", "dropout"])
 def test_a_resumed_run_is_the_unbroken_one(data, run, tmp_path, monkeypatch, capsys, method):
     unbroken = train(data, tmp_path / "unbroken", f"--method {method}")
@@ -231,6 +232,7 @@ SETUPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.backends("jax", "tensorflow")
 def test_two_devices_and_mixed_precision(data, run):
     script = (

@@ -12,6 +12,7 @@ from tests.momentum import replicas
 from tests.momentum.common import cv, replay
 
 
+@pytest.mark.slow
 @pytest.mark.backends("tensorflow", "jax")
 def test_two_replicas_measure_and_train_as_one_does():
     generator = np.random.default_rng(0)
@@ -27,6 +28,7 @@ def test_two_replicas_measure_and_train_as_one_does():
     assert found["momentum"][-1] < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.backends("torch")
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 @pytest.mark.skipif(not hasattr(keras.Model, "_initialize_ddp"), reason="needs a newer Keras")

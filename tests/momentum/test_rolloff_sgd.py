@@ -171,6 +171,7 @@ def test_a_compiled_jax_loop():
         optimizer.stateless_apply(state, [ops.ones(1)], weights)
 
 
+@pytest.mark.slow
 @pytest.mark.backends("torch")
 @pytest.mark.filterwarnings("ignore:Dynamo detected a call")  # To a cache in Keras.
 def test_torch_compile_gives_what_eager_torch_does():

@@ -52,7 +52,7 @@ def test_a_damaged_snapshot_is_named_and_can_be_left_out(finished, damage):
 def test_snapshots_load_without_their_manifest(finished, damage):
     names, path = saved(finished, "file"), finished / "manifest.json"
     if damage == "newer":
-        path.write_text(json.dumps({"format": 2}))
+        path.write_text(json.dumps({"format": 3}))
     else:
         DAMAGE[damage](path)
     with pytest.raises((ValueError, FileNotFoundError), match=r"manifest\.json.*skip_damaged=True"):
@@ -95,7 +95,7 @@ def test_a_snapshot_cannot_be_listed_twice():
 def test_a_manifest_of_absurd_depth_is_refused(run, depth):
     run.mkdir()
     (run / "manifest.json").write_text(f'{{"format": 1, "plan": {"[" * depth}{"]" * depth}}}')
-    with pytest.raises(ValueError, match=r"manifest\.json.*nested more than 100 deep"):
+    with pytest.raises(ValueError, match=r"manifest\.json is damaged"):
         load(run)
 
 
@@ -124,4 +124,12 @@ def test_a_wrong_value_anywhere_is_harmless_or_names_the_manifest(data):
         assert "here/manifest.json" in str(error)  # noqa: PT017
     else:
         assert all(type(one.step) is int for one in found.snapshots)
-        assert json.loads(found.dumps()) == edited
+        assert Manifest.loads(found.dumps(), "again") == found
+        assert found.architecture == edited["architecture"]
+
+
+@pytest.mark.parametrize("key", sorted(manifest(FORMAT_1)))
+def test_a_lost_key_is_damage_and_not_an_empty_run(key):
+    edited = {name: value for name, value in manifest(FORMAT_1).items() if name != key}
+    with pytest.raises(ManifestError, match=key):
+        Manifest.loads(json.dumps(edited).encode(), "manifest.json")

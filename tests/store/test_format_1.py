@@ -12,7 +12,7 @@ import pytest
 from scipy.special import expit, logit
 
 import keras_snapshot as ks
-from tests.helpers import ROOT, checkpoint, saved
+from tests.helpers import ROOT, checkpoint, manifest, saved
 
 DIRECTORY = ROOT / "tests/store/format_1"
 X, Y = np.array([[1.0], [-2.0]], "float32"), np.array([1, 1])
@@ -40,9 +40,19 @@ def test_saved_models_open_whole():
     np.testing.assert_allclose(cascaded, [(older[0] + newer[0]) / 2, newer[1]], rtol=1e-5)
 
 
+def test_views_a_schedule_and_an_optimizer_open_whole():
+    viewed = keras.saving.load_model(ROOT / "tests/store/saved_1/views.keras")
+    image = np.array([1.0, 0.0], "float32").reshape(1, 1, 2, 1)  # Each member weighs them 1 and 10.
+    assert viewed.predict(image, verbose=0).item() == pytest.approx((10 + 1) / 2)
+    optimizer = keras.saving.load_model(ROOT / "tests/store/saved_1/compiled.keras").optimizer
+    assert (type(optimizer), optimizer.momentum) == (ks.RolloffSGD, 0.5)
+    assert float(optimizer.learning_rate) == pytest.approx(0.05)  # One step into a cycle of two.
+
+
 def test_it_can_be_extended(run):
     shutil.copytree(DIRECTORY, run)
     model = keras.saving.load_model(run / saved(run, "file")[-1])
     model.compile("sgd", "sparse_categorical_crossentropy")
     model.fit(X, Y, verbose=0, callbacks=[checkpoint(run, 3)])
     assert len(ks.SnapshotEnsemble.from_directory(run).members) == 3
+    assert (manifest(run)["format"], manifest(run)["status"]) == (2, "finished")

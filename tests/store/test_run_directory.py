@@ -62,6 +62,7 @@ def test_a_nested_compiled_model_brings_no_optimizer(run):
     assert len(arrays_in(run / saved(run, "file")[0])) == 4
 
 
+@pytest.mark.slow
 def test_keras_opens_a_snapshot_without_this_package(run):
     drive(odometer(ks.CosineCycles(0.1, 2, 1)), 2, 1, checkpoint(run))
     program = (
@@ -73,7 +74,7 @@ def test_keras_opens_a_snapshot_without_this_package(run):
 
 def test_the_manifest_describes_the_run(finished):
     found = manifest(finished)
-    assert found["format"] == 1
+    assert (found["format"], found["status"]) == (2, "finished")
     assert found["plan"]["schedules"][0]["config"]["initial_learning_rate"] == 0.1
     for snapshot in found["snapshots"]:
         content = (finished / snapshot["file"]).read_bytes()
@@ -130,6 +131,6 @@ def test_a_manifest_that_is_not_ours_is_never_overwritten(run, text):
 
 
 def test_a_newer_format_is_refused(finished):
-    (finished / "manifest.json").write_text(json.dumps({**manifest(finished), "format": 2}))
-    with pytest.raises(ValueError, match=r"has format 2.*Upgrade"):
+    (finished / "manifest.json").write_text(json.dumps({**manifest(finished), "format": 3}))
+    with pytest.raises(ValueError, match=r"has format 3.*Upgrade"):
         load(finished)

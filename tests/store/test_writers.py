@@ -43,6 +43,7 @@ def at_epoch(number, task):
     return keras.callbacks.LambdaCallback(on_epoch_begin=lambda n, _: n == number and task())
 
 
+@pytest.mark.slow
 def test_another_process_is_kept_out_until_its_fit_has_stopped(run):
     command = [sys.executable, "-c", HOLDER, run]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

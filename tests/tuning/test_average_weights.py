@@ -43,14 +43,15 @@ def test_the_weights_are_the_mean_and_nested_statistics_are_the_datas():
 
 @every_case
 def test_every_kind_of_model_is_a_drop_in(run, tmp_path, case):
-    train(case.build(), run, case.x, case.y, case.loss, case.metrics)
-    ensemble = ks.SnapshotEnsemble.from_directory(run)
-    network = ks.average_weights(ensemble, case.x)
+    old, new = train(model := case.build(), run, case.x, case.y, case.loss, case.metrics)
+    network = ks.average_weights(ks.SnapshotEnsemble.from_directory(run), case.x)
     network.save(tmp_path / "n.keras")
-    scores = [
-        one.evaluate(case.x, case.y, verbose=0, return_dict=True) for one in (network, ensemble)
-    ]
-    assert scores[0] == pytest.approx(scores[1], rel=0.3, abs=0.2)
+    # The user's own model with the mean weights. Batch statistics are measured, and tested above.
+    weights = zip(model.weights, old, new, network.get_weights(), strict=True)
+    model.set_weights([own if "moving" in w.name else (a + b) / 2 for w, a, b, own in weights])
+    scores = [one.evaluate(case.x, case.y, verbose=0, return_dict=True) for one in (network, model)]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-5)
+    assert_close(network.predict(case.x, verbose=0), model.predict(case.x, verbose=0))
     if case.build is not SubclassedOnDicts:  # Keras rebuilds a subclass on floats alone.
         reloaded = keras.saving.load_model(tmp_path / "n.keras")
         assert reloaded.evaluate(case.x, case.y, verbose=0, return_dict=True) == scores[0]

@@ -77,6 +77,7 @@ class Inputs(keras.utils.PyDataset):
         return (X[32 * index : 32 * index + 32],)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", [X, Inputs()], ids=["array", "dataset"])
 def test_without_labels_and_with_a_frozen_backbone(data):
     ensemble = ks.SnapshotEnsemble([transfer() for _ in range(3)])
@@ -88,6 +89,7 @@ def test_without_labels_and_with_a_frozen_backbone(data):
     assert all(member.trainable_weights for member in ensemble.members)
 
 
+@pytest.mark.slow
 def test_a_smaller_student_is_trained_and_exported_with_the_ensembles_names(tmp_path):
     ensemble = ks.SnapshotEnsemble([classifier(), classifier()])
     student = sequential((4,), layers.Dense(3, "softmax"))

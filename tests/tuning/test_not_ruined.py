@@ -89,6 +89,7 @@ def test_too_few_samples_for_statistics_are_refused():
         ks.average_weights(ensemble_of(normalized), X[:1])
 
 
+@pytest.mark.slow
 def test_distilling_on_batches_of_one_keeps_the_statistics():
     ensemble = ensemble_of(normalized)
     student = ks.distill(ensemble, X[:200], batch_size=1, epochs=1, verbose=0)
@@ -226,6 +227,7 @@ def test_the_temperature_is_kept(build, tmp_path):
     assert_close(model.predict(X, verbose=0), plain, atol=0)
 
 
+@pytest.mark.slow
 def test_labels_do_not_undo_the_calibration_of_a_student():
     model = sequential((4,), layers.Dense(3, "softmax", name="label"))
     model.set_weights([20 * np.eye(4, 3), np.zeros(3)])
