@@ -117,8 +117,9 @@ class CyclicSchedule(keras.optimizers.schedules.LearningRateSchedule):
         # Run one at a time, the operations would cost a small model a tenth of its step.
         block, offset = divmod(min(now, self.cycle_ends[-1] - 1), _BLOCK)
         if block != self._block[0]:
-            self._block = block, self._rates(ops.arange(_BLOCK, dtype="int32") + block * _BLOCK)
-        return self._block[1][offset]
+            steps = range(block * _BLOCK, (block + 1) * _BLOCK)
+            self._block = block, backend.table_of(self._rates, steps)
+        return backend.to_device(self._block[1][offset])
 
     def _rates(self, step: Any) -> Any:
         first, last = self.start_step, self.cycle_ends[-1] - 1

@@ -40,13 +40,25 @@ def torch_is_compiling() -> bool:
 def step_on_host(step: Any) -> int | None:
     """The value of a step counter, or `None` while it is being traced and has none."""
     value = step.value if isinstance(step, keras.Variable) else step
-    if not keras.ops.is_tensor(value) or value.shape != () or torch_is_compiling():
+    if _BACKEND == "torch":  # This runs at every step there.
+        is_number = isinstance(value, sys.modules["torch"].Tensor) and not value.ndim
+        return int(value.item()) if is_number and not torch_is_compiling() else None
+    if not keras.ops.is_tensor(value) or value.shape != () or is_traced(value):
         return None
-    if _BACKEND == "jax" and isinstance(value, sys.modules["jax"].core.Tracer):
-        return None
-    if _BACKEND == "tensorflow":  # A mirrored variable is no number until it has been read.
-        return int(value.numpy()) if sys.modules["tensorflow"].executing_eagerly() else None
-    return int(value)
+    # A mirrored variable is no number until it has been read.
+    return int(value.numpy() if _BACKEND == "tensorflow" else value)
+
+
+def table_of(function: Callable[[Any], Any], steps: range) -> Any:
+    """`function` of all `steps` at once. An entry of the result goes through `to_device`."""
+    values = np.arange(steps.start, steps.stop, dtype="int32")
+    if _BACKEND == "jax":  # Left alone, it would compile each operation, and the indexing too.
+        return np.asarray(_jax_call()(function, values))
+    return function(ops.convert_to_tensor(values))
+
+
+def to_device(entry: Any) -> Any:
+    return sys.modules["jax"].device_put(entry) if _BACKEND == "jax" else entry
 
 
 def losses_read_hidden_logits() -> bool:
@@ -137,15 +149,13 @@ def stacking_limits(traced: bool) -> tuple[int, int] | None:
     """How large members may be for one vectorised pass to beat a loop, if it ever does.
 
     These count values over all members: of the weights, which each call stacks anew, and of the
-    widest activation. On a CPU the gain is only that of dispatching fewer operations.
+    widest activation. On a CPU the only gain is that of dispatching fewer operations eagerly.
     """
     if _BACKEND == "tensorflow" and not traced:
         return None  # Its `vectorized_map` would trace at every call.
     if on_accelerator():
         return 2**26, 2**29
-    if not traced:
-        return 2**20, 2**18
-    return (2**16, 2**15) if _BACKEND == "tensorflow" else None
+    return None if traced else (2**20, 2**17)
 
 
 def vectorizes(operation: Any) -> bool:
@@ -240,3 +250,9 @@ class HasDefaultSignature:
                 return self(inputs, training=False)
 
         return serving_default
+
+
+@functools.cache
+def _jax_call() -> Any:
+    """Calls a function, compiled once. `jit` alone would take each bound method for a new one."""
+    return sys.modules["jax"].jit(lambda function, values: function(values), static_argnums=0)

@@ -60,8 +60,6 @@ class Stack:
 
     def wins(self, rows: int | None, limits: tuple[int, int]) -> bool:
         """Whether stacking is safe, and within the `stacking_limits` for a batch of `rows`."""
-        if rows is None and not backend.on_accelerator():
-            return False
         size, widest = self._sizes
         return size <= limits[0] and (rows or _ASSUMED_ROWS) * widest <= limits[1]
 

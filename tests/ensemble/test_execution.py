@@ -100,7 +100,7 @@ def test_the_default_goes_by_the_hardware_the_model_and_the_batch(monkeypatch):
     recurrent = ks.SnapshotEnsemble([sequential((3, 2), layers.GRU(2)) for _ in range(2)])
     dense = ks.SnapshotEnsemble([classifier(), classifier()])
     assert not any([stacks(convnets, 1), stacks(dense, 10**6)])
-    assert stacks(dense, 1) == (keras.backend.backend() != "jax")
+    assert stacks(dense, 1) == (keras.backend.backend() == "torch")
     monkeypatch.setattr(backend, "on_accelerator", lambda: True)
     convnets = ks.SnapshotEnsemble(convnets.members)
     assert stacks(dense, 1024)
