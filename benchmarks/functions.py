@@ -30,6 +30,28 @@ def compiled(optimizer="adam"):
     return model
 
 
+@keras.saving.register_keras_serializable()
+class Custom(keras.Model):
+    """The same network as a subclass that gives logits, and that Keras alone would not reload."""
+
+    def __init__(self, width=8):
+        super().__init__()
+        self.hidden, self.head = keras.layers.Dense(width, "relu"), keras.layers.Dense(100)
+
+    def call(self, inputs):
+        return self.head(self.hidden(inputs))
+
+
+def own_loss(y_true, y_pred):
+    return keras.losses.sparse_categorical_crossentropy(y_true, y_pred, from_logits=True)
+
+
+def write_five(directory, models):
+    with ks.SnapshotWriter(directory) as writer:
+        for step, model in enumerate(models):
+            writer.save(model, step)
+
+
 def data(count):
     generator = np.random.default_rng(0)
     y = generator.integers(0, 100, count)
@@ -58,6 +80,7 @@ def tasks(count, folder):
     files = sorted(folder.glob("run/*.keras"))
     yield "`from_files`", lambda: ks.SnapshotEnsemble.from_files(files)
     ensemble = ks.SnapshotEnsemble.from_directory(folder / "run")
+    yield "`SnapshotWriter`, five saves", lambda: write_five(folder / "own", ensemble.members)
     yield "`predict`", lambda: ensemble.predict(x, **quiet)
     yield "`evaluate`", lambda: ensemble.evaluate(x, y, **quiet)
     yield "`predict_members`", lambda: ensemble.predict_members(x, **quiet)
@@ -74,6 +97,23 @@ def tasks(count, folder):
     yield "`distill`, one epoch", lambda: ks.distill(ensemble, *training, epochs=1, **quiet)
     newest = ks.SnapshotEnsemble(ensemble.members[-2:])
     yield "`average_weights`", lambda: ks.average_weights(newest, training[0], **quiet)
+
+    def fit_custom(*callbacks):
+        (model := Custom(256)).compile("adam", own_loss)
+        model.fit(*training, callbacks=list(callbacks), **quiet)
+
+    def load_custom():
+        return ks.SnapshotEnsemble.from_directory(
+            folder / "custom", custom_objects={"own_loss": own_loss}
+        )
+
+    yield "A subclass with its own loss: plain `fit`", fit_custom
+    snapshots = ks.SnapshotCheckpoint(folder / "custom", verbose=0)
+    yield "with `SnapshotCheckpoint`, which tries both", lambda: fit_custom(snapshots)
+    yield "its `from_directory`", load_custom
+    custom = load_custom()
+    yield "its `save`, which is reloaded", lambda: custom.save(folder / "custom.keras")
+    yield "its `report`, which tries the loss", lambda: ks.report(custom, x, y, **quiet)
 
 
 if __name__ == "__main__":

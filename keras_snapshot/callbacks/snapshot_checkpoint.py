@@ -13,11 +13,7 @@ import keras
 from keras_snapshot.callbacks.backups import Backups
 from keras_snapshot.callbacks.cycles import Cycles
 from keras_snapshot.callbacks.planning import Options
-from keras_snapshot.callbacks.resume import (
-    BeforeRestore,
-    Resume,
-    set_position,
-)
+from keras_snapshot.callbacks.resume import BeforeRestore, Resume, set_position
 from keras_snapshot.compat.distribution import Processes
 from keras_snapshot.compat.running_fit import RunningFit, current_fit
 from keras_snapshot.store.directory import RunDirectory

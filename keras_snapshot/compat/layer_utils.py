@@ -186,7 +186,7 @@ def graph_calls(
 
 
 def is_transparent(layer: Any) -> bool:
-    """Whether calling `layer` for inference does no more than make its `calls`."""
+    """Whether calling `layer` for inference does no more than make its `graph_calls`."""
     return (
         isinstance(layer, keras.Model)
         and graph_of(layer) is not None
@@ -216,7 +216,7 @@ def standardize_inputs(model: keras.Model, inputs: Any, mask: Any) -> list[Any]:
 
 
 def input_settings(model: keras.Model) -> str:
-    """The same text for two models whose `enter` does the same."""
+    """The same text for two models whose `standardize_inputs` does the same."""
     graph = graph_of(model)
     inputs = keras.tree.map_structure(
         lambda one: repr(

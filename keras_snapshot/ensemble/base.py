@@ -12,9 +12,7 @@ from keras_snapshot.compat import layer_utils, origins, trainer_utils
 from keras_snapshot.compat.layer_utils import stateless_scope
 from keras_snapshot.compat.private import patched
 from keras_snapshot.ensemble import combining, saving
-from keras_snapshot.ensemble.core import (
-    EnsembleCore,
-)
+from keras_snapshot.ensemble.core import EnsembleCore
 from keras_snapshot.ensemble.saving import SavesMembers
 from keras_snapshot.utils import objectives
 from keras_snapshot.utils.objectives import LossUnavailableError

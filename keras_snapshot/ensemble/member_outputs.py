@@ -34,7 +34,7 @@ def outputs_of_members(
         run: What to run on a batch's inputs, in place of the members.
     """
     check_is_ensemble(ensemble, caller)
-    blanks = None
+    ignored = None
     for batch in batches:
         if needs_labels and batch.labels is None:
             raise ValueError(
@@ -51,14 +51,14 @@ def outputs_of_members(
                 f"'{names[index]}' is of type {values.dtype}. Use an output of scores."
             )
         own_labels = labels.of_output("labels", batch.labels, names, index)
-        blanks = blanks or ensemble.core.ignored_labels(index)
+        ignored = ignored or ensemble.core.ignored_labels(index)
         yield MemberOutputs(
             outputs[index],
             values,
             own_labels,
             labels.of_output("sample weights", batch.weights, names, index),
             mask,
-            blanks.among(own_labels, values.shape[1:]),
+            ignored.among(own_labels, values.shape[1:]),
         )
 
 

@@ -67,17 +67,17 @@ class LossVariation(keras.callbacks.Callback):
         self._executions = 0
         self._executions_per_read = max(_BATCHES_BETWEEN_READS // model.steps_per_execution, 1)
         capacity = self._executions_per_read * model.steps_per_execution
-        self._tally = _Tracker(model, capacity if self.keep_history else 0)
-        self.history = {name: [] for name in ("epoch", *self._tally.columns) if self.keep_history}
+        self._tracker = _Tracker(model, capacity if self.keep_history else 0)
+        self.history = {name: [] for name in ("epoch", *self._tracker.columns) if self.keep_history}
 
         # An interrupted fit tells no callback, so then the next fit undoes these.
         self._changes = contextlib.ExitStack()
         self._changes.callback(running_fit.retrace, model)
         running_fit.undo_at_next_fit(model, self._changes)
-        for optimizer in self._tally.optimizers.values():
+        for optimizer in self._tracker.optimizers.values():
             optimizer.forget_observations()
             self._changes.callback(optimizer.forget_observations)
-        self._hook = StepHook(model, self._tally, self._changes)
+        self._hook = StepHook(model, self._tracker, self._changes)
         running_fit.retrace(model)
 
     def set_model(self, model: keras.Model) -> None:
@@ -86,7 +86,7 @@ class LossVariation(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._epoch = epoch
-        self._tally.begin_epoch()
+        self._tracker.begin_epoch()
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._check_step()
@@ -107,9 +107,9 @@ class LossVariation(keras.callbacks.Callback):
 
     def _read(self) -> None:
         self._executions = 0
-        if self._tally.capacity:
+        if self._tracker.capacity:
             _ = self.model  # On JAX, this brings the variables up to date.
-            rows = self._tally.take_rows()
+            rows = self._tracker.take_rows()
             self.history["epoch"].extend([self._epoch] * len(rows["loss_cv"]))
             for name, values in rows.items():
                 self.history[name].extend(values)

@@ -88,10 +88,10 @@ def average_weights(
         return lined_up(batch_statistics.run_by_batch(model, places, viewed)[0], view, inputs)
 
     pairs = [*zip(members, views, strict=True), (network, None)]
-    side_by_side = MemberPredictor(
+    predictor = MemberPredictor(
         ensemble, lambda one: [result(*pair, one) for pair in pairs], network
     )
-    stacks = list(map(side_by_side.on_batch, _first_rows(iter(sample), lambda inputs: inputs)))
+    stacks = list(map(predictor.on_batch, _first_rows(iter(sample), lambda inputs: inputs)))
     is_random = trials.is_random(network, [known.inputs], {})
     for output, each in zip(known.outputs, zip(*stacks, strict=True), strict=True):
         _check_has_not_collapsed(output, [values for values, _ in each], shares, is_random)

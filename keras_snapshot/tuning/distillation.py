@@ -108,16 +108,16 @@ def distill(
         packed["weights"], sample_weight = sample_weight, None
     own = objectives.with_fresh_metrics(objectives.of_model(ensemble))
     share = label_weight if labels is not None and objectives.has_loss(ensemble) else 0.0
-    lesson = Distiller(student, ensemble, known, temperature, share, labels if y is None else y)
+    distiller = Distiller(student, ensemble, known, temperature, share, labels if y is None else y)
     kept = own if labels is not None else ("run_eagerly", "jit_compile")
-    lesson.compile(
+    distiller.compile(
         optimizer or _default_optimizer(epochs * count), **{k: own[k] for k in kept if k in own}
     )
     with (
-        _guarded(lesson, first) as guard,
+        _guarded(distiller, first) as guard,
         batch_statistics.held_on_small_batches(student),
     ):
-        lesson.fit(
+        distiller.fit(
             packed if batches.are_arrays(x) else x,
             y,
             sample_weight=sample_weight,
@@ -207,12 +207,12 @@ def _default_optimizer(steps: int) -> keras.Optimizer:
 
 
 @contextlib.contextmanager
-def _guarded(lesson: Distiller, batch: Batch) -> Iterator[keras.callbacks.Callback]:
+def _guarded(distiller: Distiller, batch: Batch) -> Iterator[keras.callbacks.Callback]:
     """Yield a callback that stops `fit` once a weight is not finite, and puts the first ones back.
 
     Afterwards, warn if the student does far worse on `batch` than it did at first.
     """
-    student = lesson.members[0]
+    student = distiller.members[0]
     first_weights, judged = student.get_weights(), rows_in(batch.inputs) >= _LEAST_ROWS
 
     def check(epoch: int, _: Any) -> None:
@@ -224,9 +224,9 @@ def _guarded(lesson: Distiller, batch: Batch) -> Iterator[keras.callbacks.Callba
                 "`optimizer` with a lower rate. The student has its first weights again."
             )
 
-    before, by_chance = _losses(lesson, batch, shifts=(0, 1)) if judged else (0, 0)
+    before, by_chance = _losses(distiller, batch, shifts=(0, 1)) if judged else (0, 0)
     yield keras.callbacks.LambdaCallback(on_epoch_end=check)
-    if by_chance > 2 * before > 0 and (after := _losses(lesson, batch, (0,))[0]) > by_chance / 2:
+    if by_chance > 2 * before > 0 and (after := _losses(distiller, batch, (0,))[0]) > by_chance / 2:
         warnings.warn(
             f"`distill` has made the student worse: its loss on the first batch went from "
             f"{before:.3g} to {after:.3g}. Pass an `optimizer` with a lower rate.",
@@ -234,14 +234,14 @@ def _guarded(lesson: Distiller, batch: Batch) -> Iterator[keras.callbacks.Callba
         )
 
 
-def _losses(lesson: Distiller, batch: Batch, shifts: tuple[int, ...]) -> list[float]:
+def _losses(distiller: Distiller, batch: Batch, shifts: tuple[int, ...]) -> list[float]:
     """The loss in inference, with the student's answers moved down by so many rows."""
     x, y, sample_weight = input_specs.map_inputs(ops.convert_to_tensor, tuple(batch))
-    with stateless_scope([lesson], {}, lesson.metrics_variables):
-        answers = lesson(x, training=False)
+    with stateless_scope([distiller], {}, distiller.metrics_variables):
+        answers = distiller(x, training=False)
         shifted = (
             input_specs.map_inputs(functools.partial(ops.roll, shift=n, axis=0), answers)
             for n in shifts
         )
-        losses = [lesson.compute_loss(x, y, one, sample_weight, False) for one in shifted]
+        losses = [distiller.compute_loss(x, y, one, sample_weight, False) for one in shifted]
     return list(map(float, trials.arrays(losses)))

@@ -42,7 +42,7 @@ class Distiller(SnapshotEnsemble):
         super().__init__(PreparedMembers([student]), output_kinds=[o.kind for o in known.outputs])
         self.teacher = teacher.core.layers
         self.core.signature = known
-        self._teaching = _Teacher(teacher, _soft_losses(teacher, known, temperature, some_labels))
+        self._targets = _Targets(teacher, _soft_losses(teacher, known, temperature, some_labels))
         self._label_weight = label_weight
 
     @property
@@ -83,7 +83,7 @@ class Distiller(SnapshotEnsemble):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Any:
-        teacher, losses = self._teaching.teacher, self._teaching.losses
+        teacher, losses = self._targets.teacher, self._targets.losses
         penalty = trainer_utils.total_penalty(self)
         parts, hard, values = _unpacked(x), None, keras.tree.flatten(y_pred)
         if y is not None and self._label_weight:
@@ -109,7 +109,7 @@ class Distiller(SnapshotEnsemble):
 
     def _owner_of_loss(self) -> keras.Model:
         is_students = origins.overrides(self, "compute_loss")
-        return self.members[0] if is_students else self._teaching.teacher.core.newest
+        return self.members[0] if is_students else self._targets.teacher.core.newest
 
     def test_step(self, *args: Any) -> Any:
         """The student's own would not report this loss."""
@@ -117,7 +117,7 @@ class Distiller(SnapshotEnsemble):
 
 
 @dataclasses.dataclass
-class _Teacher:
+class _Targets:
     """What Keras must not track."""
 
     teacher: SnapshotEnsemble
