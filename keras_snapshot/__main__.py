@@ -11,6 +11,8 @@ from keras_snapshot.store.manifest import short_name
 
 def describe_run(directory: RunDirectory) -> str:
     """The run's state, and a table of its snapshots. No model is loaded."""
+    if directory.manifest_text() is None and locks.is_locked(directory):
+        return f"The run in '{directory}' is running, with no snapshot yet."
     run = directory.read_run()
     snapshots = run.snapshots
     sizes = [directory.size(one.file) for one in snapshots]

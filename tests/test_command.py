@@ -48,6 +48,7 @@ def test_a_run_that_stopped_early_and_lost_a_file(run, printed):
 @pytest.mark.parametrize("prefix", ["", "memory://"])
 def test_a_live_run_is_told_from_one_that_was_killed(run, printed, prefix):
     with ks.SnapshotWriter(directory := f"{prefix}{run}") as writer:
+        assert "is running, with no snapshot" in printed(directory)[0]
         writer.save(odometer(), 5, metrics={"a\x1b[2Jb": 1})
         lines = printed(directory)
         assert "is running, with 1 snapshot (" in lines[0]
@@ -85,11 +86,11 @@ def test_members_are_named_as_their_files_are(run, tmp_path):
     assert names_in(pooled) == [file.rpartition("-")[0] for file in files]
 
 
-def test_other_files_give_distinct_names_that_can_be_traced(tmp_path):
-    paths = [tmp_path / f"fold {n}" / "best=1.keras" for n in (1, 2)]
+def test_other_files_give_distinct_names_and_the_members_keep_their_own(tmp_path):
+    paths = [tmp_path / f"fold {n}" / "best.0.1.keras" for n in (1, 2)]
     for path in paths:
         path.parent.mkdir()
-        classifier().save(path)
+        (model := classifier()).save(path)
     ensemble = ks.SnapshotEnsemble.from_files(paths)
-    assert names_in(ensemble) == ["fold_1-best_1", "fold_2-best_1"]
-    assert ensemble.members[0].predict(X, verbose=0).shape == (24, 3)
+    assert names_in(ensemble) == ["fold 1/best.0.1", "fold 2/best.0.1"]
+    assert ensemble.members[-1].name == model.name

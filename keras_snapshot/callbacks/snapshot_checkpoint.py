@@ -132,7 +132,7 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
         # That thread depends on a process's other callbacks, and all must save at the same point.
         self._batch_end_thread = None if processes.are_several else threading.get_ident()
         self._writer = SnapshotWriter(
-            str(_of_trial(self._store, callbacks)),
+            _of_trial(self._store, callbacks),
             save_weights_only=options.save_weights_only,
             output_kinds=options.output_kinds,
         )

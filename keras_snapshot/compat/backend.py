@@ -7,7 +7,7 @@ import math
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -256,3 +256,19 @@ class HasDefaultSignature:
 def _jax_call() -> Any:
     """Calls a function, compiled once. `jit` alone would take each bound method for a new one."""
     return sys.modules["jax"].jit(lambda function, values: function(values), static_argnums=0)
+
+
+@contextlib.contextmanager
+def torch_state_kept(parts: Iterable[Any]) -> Iterator[None]:
+    """Restore the buffers and modes of wrapped PyTorch modules, which no stateless scope covers."""
+    layers = [one for one in parts if _BACKEND == "torch" and isinstance(one, keras.Layer)]
+    modes = [(module, module.training) for layer in layers for module in layer.modules()]
+    buffers = [(buffer, buffer.clone()) for layer in layers for buffer in layer.buffers()]
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            if module.training != training:
+                module.training = training
+        for buffer, value in buffers:
+            buffer.data.copy_(value)

@@ -24,10 +24,13 @@ NAMES = {
         "keras.Function": "_nodes_by_depth",
         "keras.activations.sigmoid": "_keras_logits",
         "keras.src.backend.common": "AutocastScope masking",
+        "keras.src.models.functional.Functional": "_standardize_inputs",
+        "keras.src.trainers.data_adapters": "get_data_adapter",
     },
     "fit": {
         "keras.Model": "_initial_epoch",
         "keras.Model.fit": "epoch_iterator",
+        "keras.src.trainers.epoch_iterator.EpochIterator": "_enumerate_iterator",
         "keras.Optimizer": "_iterations _learning_rate _trainable_variables "
         "_model_variables_moving_average",
     },
@@ -39,6 +42,7 @@ NAMES = {
     "momentum": {
         "keras.Model": "_get_metrics_result_or_logs _compile_loss _metrics",
         "keras.Optimizer": "_backend_update_step _get_variable_index _use_weight_decay",
+        "keras.src.trainers.compile_utils.CompileLoss": "_flat_losses",
     },
     "export": {"keras.layers.MultiHeadAttention": "_flash_attention"},
 }

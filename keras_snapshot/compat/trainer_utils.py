@@ -181,3 +181,10 @@ def watching_saves(model: keras.Model, task: Callable[[], None]) -> Any:
     names = ("save_own_variables", "get_state_tree", "state_dict", "_trackable_children")
     hooks = {name: watched(getattr(model, name)) for name in names if hasattr(model, name)}
     return patched(model, **hooks, save=watched(model.save, (".h5", ".hdf5")))
+
+
+def synced(model: keras.Model) -> keras.Model:
+    """`model` with its variables up to date. In a `fit` on JAX, only a callback has those."""
+    callback = keras.callbacks.Callback()
+    callback.set_model(model)
+    return callback.model

@@ -162,6 +162,13 @@ class MemberModel(SavesMembers):
             raise ValueError(self.core.loss_problem)
         return super().evaluate(*args, **kwargs)
 
+    def summary(self, *args: Any, **kwargs: Any) -> None:
+        """As for any model. Members that came from files have the files' names."""
+        with contextlib.ExitStack() as stack:
+            for member, name in zip(self.members, self.core.names or (), strict=False):
+                stack.enter_context(patched(member, name=name))
+            super().summary(*args, **kwargs)
+
     def get_config(self) -> dict[str, Any]:
         known = self.core.signature
         return {

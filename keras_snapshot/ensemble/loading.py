@@ -166,6 +166,9 @@ class LoadedRun:
         pairs = zip(self.files, entries, strict=True)
         return [entry for file, entry in pairs if file in self.members]
 
+    def names(self) -> list[str]:
+        return [short_name(file, with_run=self.is_pooled) for file in self.members]
+
     def history(self) -> dict[str, Any] | None:
         """What an ensemble of the members remembers of its run."""
         if (run := self.manifest) is None or self.is_pooled:
@@ -194,14 +197,11 @@ def load_runs(
     ]
     run = _pooled(runs) if runs[1:] else runs[0]
     check_count(len(run.files))
-    for file, member in run.members.items():
-        member.name = short_name(file, with_run=run.is_pooled)
     return run
 
 
-def load_files(filepaths: Any, loader: MemberLoader) -> tuple[list[keras.Model], dict[str, Any]]:
+def load_files(paths: list[str], loader: MemberLoader) -> tuple[list[keras.Model], dict[str, Any]]:
     """The models, and as plain data the loss and metrics of the source or of the last file."""
-    paths = [files.expanded(path) for path in arguments.sequence("filepaths", filepaths)]
     for path in paths:
         if not files.is_url(path) and not os.path.exists(path):
             raise FileNotFoundError(f"There is no file {path}.")
@@ -210,13 +210,20 @@ def load_files(filepaths: Any, loader: MemberLoader) -> tuple[list[keras.Model],
     if isinstance(source, keras.Model):
         expected = _Expected(input_specs.guessed_inputs(source), comparing.describe(source))
     members: list[keras.Model] = []
-    for path, name in zip(paths, _names_of_files(paths), strict=True):
+    for path in paths:
         with files.readable(path) if _is_file(path) else contextlib.nullcontext(path) as local:
             members.append(loader.load(local, path, expected, members, is_run=False))
-            members[-1].name, in_file = name, _objectives_in(local)
+            in_file = _objectives_in(local)
     compiled = source if isinstance(source, keras.Model) else members[0]
     found = {} if source is None else objectives.of_model(compiled)
     return members, objectives.to_json(found) or in_file
+
+
+def names_of_files(paths: list[str]) -> list[str]:
+    """Each file's name without its suffix, and with its folder's if that tells them apart."""
+    stems = [Path(re.sub(r"(\.weights)?\.(keras|h5|hdf5|json)$", "", path)) for path in paths]
+    names = [stem.name for stem in stems]
+    return names if len(set(names)) == len(names) else [f"{s.parent.name}/{s.name}" for s in stems]
 
 
 def with_mended_kinds(known: Signature, model: keras.Model, loss: Any) -> Signature:
@@ -332,17 +339,6 @@ def _load_weights(member: keras.Model, path: str, others: list[keras.Model]) -> 
                 f"The function passed as `model` gives models that share '{weight.path}', so each "
                 "snapshot would overwrite the last. Create the layers inside the function."
             )
-
-
-def _names_of_files(paths: list[str]) -> list[str]:
-    """A distinct name for each file that TensorFlow takes: its own, or with its folder's."""
-    stems = [Path(re.sub(r"(\.weights)?\.(keras|h5|hdf5|json)$", "", path)) for path in paths]
-    names = [stem.name for stem in stems]
-    if len(set(names)) < len(names):
-        names = [f"{stem.parent.name}-{stem.name}" for stem in stems]
-    names = [re.sub(r"[^\w.-]", "_", name, flags=re.ASCII).lstrip("_-") for name in names]
-    is_distinct = len(set(names)) == len(names) and all(names)
-    return names if is_distinct else [f"{i}-{name}" for i, name in enumerate(names)]
 
 
 def _is_file(path: str) -> bool:

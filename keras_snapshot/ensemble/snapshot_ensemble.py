@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import keras
 
-from keras_snapshot.compat import layer_utils, origins
+from keras_snapshot.compat import files, layer_utils, origins
 from keras_snapshot.compat.private import patched
 from keras_snapshot.ensemble import loading, saving
 from keras_snapshot.ensemble.base import MemberModel
@@ -17,6 +17,7 @@ from keras_snapshot.ensemble.loading import MemberLoader, ModelSource
 from keras_snapshot.ensemble.uncertainty import WithUncertainty
 from keras_snapshot.ensemble.weight_sharing import PreparedMembers
 from keras_snapshot.ensemble.wrappers import FunctionModel, MemberPredictor
+from keras_snapshot.utils import arguments
 
 
 @keras.saving.register_keras_serializable("keras_snapshot")
@@ -107,7 +108,7 @@ class SnapshotEnsemble(MemberModel):
                 damaged, and to do without a manifest that cannot be read.
 
         Returns:
-            An ensemble whose members are named after their files, as `snapshot-01`.
+            An ensemble of the snapshots, oldest first.
 
         Raises:
             FileNotFoundError: If `directory` holds no run, or a snapshot is missing.
@@ -136,7 +137,7 @@ class SnapshotEnsemble(MemberModel):
                 execution=execution,
             )
             core = ensemble.core
-            core.run, core.names = run.history(), [member.name for member in core.members]
+            core.run, core.names = run.history(), run.names()
             if run.manifest:
                 core.restore_signature(run.manifest.signature)
                 ensemble._compile_from_json(run.manifest.objectives, fallback=model)
@@ -168,7 +169,7 @@ class SnapshotEnsemble(MemberModel):
             **kwargs: The constructor's options, such as `member_weights`.
 
         Returns:
-            An ensemble whose members are named after their files.
+            An ensemble with a member for each file.
 
         Raises:
             FileNotFoundError: If a file does not exist.
@@ -179,10 +180,11 @@ class SnapshotEnsemble(MemberModel):
             ensemble = ks.SnapshotEnsemble.from_files(["epoch-10.keras", "epoch-20.keras"])
             ```
         """
+        paths = [files.expanded(path) for path in arguments.sequence("filepaths", filepaths)]
         with keras.saving.custom_object_scope(custom_objects or {}):
-            members, found = loading.load_files(filepaths, MemberLoader(model, safe_mode))
+            members, found = loading.load_files(paths, MemberLoader(model, safe_mode))
             ensemble = cls(PreparedMembers(members), **kwargs)
-            ensemble.core.names = [member.name for member in members]
+            ensemble.core.names = loading.names_of_files(paths)
             if found:
                 ensemble._compile_from_json(found, fallback=model)
         return ensemble

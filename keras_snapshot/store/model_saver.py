@@ -10,7 +10,6 @@ from keras_snapshot.compat import layer_utils, trainer_utils
 from keras_snapshot.compat.distribution import Processes
 from keras_snapshot.scoring.signature import (
     Signature,
-    check_kinds,
     traced_activations,
     watching_calls,
 )
@@ -21,6 +20,7 @@ from keras_snapshot.utils import (
     input_specs,
     lora,
     model_files,
+    objectives,
     settings,
     trials,
 )
@@ -30,7 +30,7 @@ class ModelSaver:
     """Saves the models of one run, in the form that a trial has shown to reload."""
 
     def __init__(self, weights_only: bool, output_kinds: Any) -> None:
-        self.weights_only, self._output_kinds = weights_only, check_kinds(output_kinds)
+        self.weights_only, self._output_kinds = weights_only, output_kinds
         self._called: Signature | None = None
         self._is_checked = self._is_in_full = False
 
@@ -57,7 +57,7 @@ class ModelSaver:
 
         with self.watching(model):
             if self._called is None:
-                trials.run_isolated(call)
+                trials.run_isolated(call, model)
 
     def check(self, model: keras.Model, manifest: Manifest | None, processes: Processes) -> None:
         """Raise unless `model` can be saved. Until its inputs are known, each call tries again."""
@@ -76,7 +76,14 @@ class ModelSaver:
         manifest.architecture = manifest.architecture or comparing.describe(model)
         if not manifest.snapshots:
             manifest.dtype_policy, manifest.settings = copying.policy_of(model), settings.of(model)
-        if manifest.signature is None and (found := self._signature(model)):
+        is_open = manifest.signature is None
+        if manifest.plan is None and manifest.signature:  # A resumed loop may say more than before.
+            manifest.objectives = manifest.objectives or objectives.to_json(
+                objectives.of_model(model)
+            )
+            kinds = [one.kind for one in Signature.from_json(manifest.signature).outputs]
+            is_open = self._output_kinds is not None or not any(kinds)
+        if is_open and (found := self._signature(model)):
             loss = model.loss if model.compiled else None
             manifest.signature = found.with_kinds(model, loss, self._output_kinds).to_json()
 

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import keras
 
-from keras_snapshot.compat import private
+from keras_snapshot.compat import private, trainer_utils
 from keras_snapshot.compat.distribution import Processes
 from keras_snapshot.scoring.signature import check_kinds
 from keras_snapshot.store.directory import MANIFEST, RunDirectory, sha256
@@ -58,7 +58,7 @@ class SnapshotWriter:
 
     def __init__(
         self,
-        directory: str | os.PathLike[str],
+        directory: str | os.PathLike[str] | RunDirectory,
         *,
         overwrite: bool = False,
         resume: bool = False,
@@ -68,9 +68,11 @@ class SnapshotWriter:
         private.check("models")
         if overwrite and resume:
             raise ValueError("`overwrite` deletes the snapshots that `resume` keeps. Pass one.")
-        self.directory = RunDirectory(directory)
+        self.directory = (
+            directory if isinstance(directory, RunDirectory) else RunDirectory(directory)
+        )
         self._overwrite, self._resume = overwrite, resume
-        self._saving_options = save_weights_only, check_kinds(output_kinds)
+        self._weights_only, self._output_kinds = save_weights_only, check_kinds(output_kinds)
         self._lock: Lock | None = None
         self._text: bytes | None = None  # The manifest as this writer last saw it.
         self._is_in_block = self._has_begun = self._is_saving = False
@@ -81,14 +83,8 @@ class SnapshotWriter:
             raise BlockingIOError(f"This writer has '{self.directory}' open already.")
         try:
             self.open(Processes(), threading.current_thread().is_alive)
-            if (earlier := self.earlier) and earlier.snapshots and not self._overwrite:
-                if not self._resume or earlier.plan:
-                    more = "" if earlier.plan else "resume=True to add to them, or "
-                    raise ValueError(
-                        f"'{self.directory}' holds snapshots of another run. Use a new directory, "
-                        f"or pass {more}overwrite=True to delete them."
-                    )
-                self.manifest = dataclasses.replace(earlier)
+            if self.earlier and self.earlier.snapshots and not self._overwrite:
+                self._go_on_with(self.earlier)
             self.lock()
         except BaseException:
             self.close()
@@ -139,6 +135,9 @@ class SnapshotWriter:
                 f"This is not the model of the run in '{self.directory}': {found}. Give each "
                 "architecture a directory of its own."
             )
+        if self.manifest is None and model is not self._checked:  # Nothing is settled yet.
+            self.saver, self._checked = ModelSaver(self._weights_only, self._output_kinds), model
+        model = trainer_utils.synced(model)
         self.saver.observe(model, inputs)
         self.saver.check(model, self.manifest, self.processes)
 
@@ -158,7 +157,7 @@ class SnapshotWriter:
             model: A built Keras model. If it is compiled, the ensemble gets its loss and metrics.
             step: How far training has come. It must be later than the last snapshot's.
             epoch: The epoch to record, counted from 1.
-            metrics: Numbers to record, by name.
+            metrics: Numbers to record, by name, as `return_dict=True` gives them.
             variables: For a stateless loop, as on JAX: the values of the trainable and of the
                 non-trainable variables, as for `stateless_call`. They are copied into `model`.
             inputs: A batch of inputs, for a subclassed model that takes anything but floats.
@@ -172,27 +171,34 @@ class SnapshotWriter:
         """
         step = arguments.whole_number("step", _number(step), minimum=0, maximum=2**63 - 1)
         epoch = epoch if epoch is None else arguments.whole_number("epoch", _number(epoch), 0)
+        metrics = _checked_metrics(metrics)
         if variables is not None:
             _assign(model, variables)
         self.check(model, inputs=inputs)
+        inspect = functools.partial(comparing.inspect_weights, model, exact=True)
+        digest, broken = self.processes.on_chief(inspect, model.weights)
+        if broken:  # Before anything is overwritten.
+            _warn_not_finite((self.manifest.num_cycles if self.manifest else 0) + 1, step, broken)
+            return None
         manifest = self.manifest = self.manifest or self.new_manifest(model, None, seed=0)
-        for last in manifest.snapshots[-1:]:
-            is_same = last.fingerprint == self.fingerprint(model)
-            if is_same and step == last.step:
-                return self.directory.shown(last.file)
-            if step <= last.step:
+        if (last := self.last_step) is not None and step <= last:
+            if step < last or manifest.snapshots[-1].fingerprint != self.fingerprint(model):
                 raise ValueError(
-                    f"`step` must be later than that of the last snapshot, {last.step}. Received: "
+                    f"`step` must be later than that of the last snapshot, {last}. Received: "
                     f"{step}. In a resumed loop, save only after `writer.last_step`."
                 )
-            if is_same and variables is None and keras.backend.backend() == "jax":
-                raise ValueError(
-                    f"The model's weights are still those of step {last.step}. A stateless loop "
-                    "never changes them: pass `variables=(trainable, non_trainable)` to each save."
-                )
+            self.repair(model)  # It is that snapshot once more.
+            return self.directory.shown(manifest.snapshots[-1].file)
+        if digest == self._digest and variables is None and keras.backend.backend() == "jax":
+            raise ValueError(
+                f"The model's weights are still those of step {last}. A stateless loop never "
+                "changes them, so that snapshot is untrained too. Pass `variables=(trainable, "
+                "non_trainable)` to each save, and begin again with overwrite=True."
+            )
         number = arguments.whole_number("snapshots", manifest.num_cycles + 1, 1, MAX_SNAPSHOTS)
-        snapshot = self.add(model, number, step, epoch, metrics or {})
-        return None if snapshot is None else self.directory.shown(snapshot.file)
+        self.add(model, number, step, epoch, metrics)
+        self._digest = digest
+        return self.directory.shown(manifest.snapshots[-1].file)
 
     # The rest is for the package's callbacks. They call `open`, set `manifest`, and `lock`.
 
@@ -208,9 +214,11 @@ class SnapshotWriter:
         A run that is there is locked until `close`, or until `is_needed` turns false.
         """
         self.processes, self._is_needed = processes, is_needed
-        self.saver = ModelSaver(*self._saving_options)
+        self.saver = ModelSaver(self._weights_only, self._output_kinds)
         self.manifest = self._text = self._lock = None
         self._has_begun = self._is_saving = False
+        self._checked: keras.Model | None = None
+        self._digest: int | None = None  # Of all the weights that `save` was last given.
         self.retakes_after: float = (
             math.inf
         )  # The run will take the snapshots after this step again.
@@ -246,6 +254,7 @@ class SnapshotWriter:
         manifest, directory = self._run, self.directory
         self.saver.check(model, manifest, self.processes)
         self.saver.describe(model, manifest)
+        manifest.writer = self.processes.on_chief(lambda: uuid.uuid4().hex[:6])
         others = [one for one in manifest.snapshots if one.cycle != repairing]
         lost = self.processes.on_chief(
             lambda: [s.file for s in others if not directory.is_whole(s)]
@@ -259,7 +268,6 @@ class SnapshotWriter:
         kept = {one.file for one in manifest.snapshots}
 
         def replace() -> None:
-            manifest.writer = uuid.uuid4().hex[:6]
             self._write()
             for name in directory.names():
                 if self.earlier and self.earlier.owns(name) and name not in kept:
@@ -312,24 +320,22 @@ class SnapshotWriter:
             manifest.snapshots = [*kept, Snapshot(**outcome)]  # On the other processes too.
             return manifest.snapshots[-1]
         if ends_cycle:
-            warnings.warn(
-                f"Snapshot {cycle} was not saved: at step {step} the weight '{outcome}' is not "
-                "finite. Lower the learning rate, clip gradients, or check the data.",
-                stacklevel=3,
-            )
+            _warn_not_finite(cycle, step, outcome)
         return None
 
     def repair(self, model: keras.Model) -> None:
         """Save again a snapshot whose file is lost, if `model` has its very weights."""
         manifest, fingerprint = self._run, self.fingerprint(model)
-        for lost in [one for one in manifest.snapshots if one.fingerprint == fingerprint]:
-            if not self.processes.on_chief(functools.partial(self.directory.is_whole, lost)):
-                self.begin(model, repairing=lost.cycle)
-                name = manifest.file_name(lost.cycle, lost.file.endswith(".weights.h5"))
-                others = [one for one in manifest.snapshots if one != lost]
-                task = functools.partial(self._publish, model, dataclasses.replace(lost, file=name))
-                self.processes.on_chief(lambda: vars(task(others)), model.variables)  # noqa: B023
-                return
+        same = [one for one in manifest.snapshots if one.fingerprint == fingerprint]
+        whole = self.processes.on_chief(lambda: list(map(self.directory.is_whole, same)))
+        if all(whole):
+            return
+        lost = same[whole.index(False)]
+        self.begin(model, repairing=lost.cycle)
+        name = manifest.file_name(lost.cycle, lost.file.endswith(".weights.h5"))
+        others = [one for one in manifest.snapshots if one != lost]
+        again = dataclasses.replace(lost, file=name)
+        self.processes.on_chief(lambda: vars(self._publish(model, again, others)), model.variables)
 
     def fingerprint(self, model: keras.Model) -> int:
         return self.processes.on_chief(lambda: comparing.inspect_weights(model)[0], model.weights)
@@ -373,6 +379,21 @@ class SnapshotWriter:
             yield self._decoded_text() if self._has_begun else None
         finally:
             self._is_saving = before
+
+    def _go_on_with(self, earlier: Manifest) -> None:
+        if not self._resume or earlier.plan:
+            more = "" if earlier.plan else "resume=True to add to them, or "
+            raise ValueError(
+                f"'{self.directory}' holds snapshots of another run. Use a new directory, or pass "
+                f"{more}overwrite=True to delete them."
+            )
+        if (before := earlier.snapshots[-1].file.endswith(".h5")) != self._weights_only:
+            raise ValueError(
+                f"The run in '{self.directory}' has save_weights_only={before}. To resume it, pass "
+                "the same."
+            )
+        self.manifest = dataclasses.replace(earlier)
+        self.set_status("running")
 
     @property
     def _run(self) -> Manifest:
@@ -425,6 +446,27 @@ class SnapshotWriter:
             )
 
 
+def _warn_not_finite(cycle: int, step: int, weight: str) -> None:
+    warnings.warn(
+        f"Snapshot {cycle} was not saved: at step {step} the weight '{weight}' is not finite. "
+        "Lower the learning rate, clip gradients, or check the data.",
+        stacklevel=3,
+    )
+
+
+def _checked_metrics(metrics: Any) -> Mapping[str, Any]:
+    if not isinstance(metrics := {} if metrics is None else metrics, Mapping):
+        raise ValueError(
+            "`metrics` must be a dict of numbers, as `return_dict=True` makes Keras give. "
+            f"Received: {metrics!r}."
+        )
+    if others := sorted(set(map(str, metrics)) - set(_scalars(metrics))):
+        warnings.warn(
+            f"The metrics {others} are not single numbers, and are left out.", stacklevel=3
+        )
+    return metrics
+
+
 def _assign(model: keras.Model, variables: Any) -> None:
     groups = [model.trainable_variables, model.non_trainable_variables]
     expected = [len(group) for group in groups]
@@ -443,7 +485,7 @@ def _number(value: Any) -> Any:
     """`value`, as a Python number if it is a variable or a tensor that holds one."""
     if isinstance(value, keras.Variable) or keras.ops.is_tensor(value):
         value = keras.ops.convert_to_numpy(value)
-    return value.item() if getattr(value, "shape", None) == () else value
+    return value.item() if getattr(value, "shape", None) in ((), (1,)) else value
 
 
 def _scalars(logs: Mapping[str, Any]) -> dict[str, float | None]:

@@ -60,8 +60,8 @@ def difference(expected: Description, model: keras.Model, may_vary: bool = False
     return None
 
 
-def _settings(part: Any) -> dict[str, Any]:
-    """The config of a layer or an operation. It is empty if there is none."""
+def _settings(part: Any) -> dict[str, Any] | None:
+    """The config of a layer or an operation, or `None` if it cannot give one."""
     if isinstance(part, keras.Model) and type(part).get_config is keras.Model.get_config:
         # Keras would give the constructor's defaults.
         names = origins.parameters(type(part).__init__)
@@ -70,13 +70,13 @@ def _settings(part: Any) -> dict[str, Any]:
         with warnings.catch_warnings(action="ignore"):  # Keras warns at each lambda that it meets.
             return dict(part.get_config())
     except Exception:  # A model that is saved as weights alone need have no config.
-        return {}
+        return None
 
 
 def _exact_settings(part: Any) -> Any:
     """`_settings` with what a config leaves out: the user's functions and attributes."""
     config, is_stock = _settings(part), origins.is_stock(type(part))
-    if isinstance(part, keras.layers.Lambda) or not (config or is_stock):
+    if isinstance(part, keras.layers.Lambda) or config is None:
         return id(part)  # Nothing says all that it does, so it is like nothing but itself.
     held = _effective({key: value for key, value in vars(part).items() if key[0] != "_"})
     functions = [_function(own) for own in held.values() if _is_users_function(own)]
@@ -96,7 +96,7 @@ def _vocabulary(layer: keras.Layer) -> str:
 
 
 def _describe_layer(layer: keras.Layer) -> dict[str, Any]:
-    config = _settings(layer)
+    config = _settings(layer) or {}
     description = {"class": type(layer).__name__}
     for key, value in config.items():
         if key not in _NOT_STORED and _is_plain(value):
@@ -200,17 +200,18 @@ def _are_equal(one: keras.Variable, other: keras.Variable) -> bool:
     return one is other or bool(keras.ops.all(keras.ops.equal(one.value, other.value)))
 
 
-def inspect_weights(model: keras.Model) -> tuple[int, str | None]:
+def inspect_weights(model: keras.Model, exact: bool = False) -> tuple[int, str | None]:
     """A number that tells these values from a later step's, and the first weight not finite.
 
-    The number is the same for `model` and for what Keras loads from its file.
+    The number is the same for `model` and for what Keras loads from its file. Unless it is to be
+    `exact`, it comes from a sample of each weight.
     """
     fingerprint, broken = 0, None
     for weight, value in _as_saved(model):
         if not keras.backend.is_float_dtype(value.dtype):
             continue
         values = np.asarray(keras.ops.convert_to_numpy(value))
-        sample = values.ravel()[:: max(values.size // _SAMPLE, 1)].astype("<f4")
+        sample = values.ravel()[:: 1 if exact else max(values.size // _SAMPLE, 1)].astype("<f4")
         fingerprint += zlib.crc32(sample.tobytes())  # A sum, so that the order does not count.
         # An attention mask may be kept as a constant with minus infinity in it.
         if not (np.isfinite(values).all() or (not weight.trainable and (values < np.inf).all())):

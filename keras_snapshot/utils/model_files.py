@@ -105,7 +105,7 @@ def needs_full_form(model: keras.Model, inputs: Any) -> bool:
                 return in_full
         raise ReloadError(problems[0])
 
-    return trials.run_isolated(decide)
+    return trials.run_isolated(decide, model)
 
 
 def check_members(path: str, members: list[keras.Model], inputs: Any) -> None:
@@ -125,7 +125,7 @@ def check_members(path: str, members: list[keras.Model], inputs: Any) -> None:
             raise ReloadError(str(error)) from error
 
     if any(map(needs_reload_check, members)):
-        trials.run_isolated(check)
+        trials.run_isolated(check, *members)
 
 
 def needs_reload_check(model: keras.Model) -> bool:
@@ -152,7 +152,7 @@ def runs_on(model: keras.Model, inputs: Any) -> bool:
             _call(model, inputs)
 
     try:
-        trials.run_isolated(call)
+        trials.run_isolated(call, model)
     except Exception:
         return False
     return True

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 
-from keras_snapshot.compat import layer_utils, origins
+from keras_snapshot.compat import backend, layer_utils, origins
 from keras_snapshot.utils import input_specs
 from keras_snapshot.utils.input_specs import ANY_LENGTH, Input
 
@@ -23,11 +23,15 @@ _TRIED_VALUES = 256
 _known: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
-def run_isolated(task: Callable[[], T]) -> T:
-    """Run `task` eagerly and quietly, outside any trace, strategy or scope of the caller's."""
+def run_isolated(task: Callable[[], T], *called: Any) -> T:
+    """Run `task` eagerly and quietly, outside any trace, strategy or scope of the caller's.
+
+    `called` are the layers of the user's that it calls.
+    """
     # All of those belong to a thread, as do Keras's counts of names.
     with (
         random_state_kept(),
+        backend.torch_state_kept(called),
         warnings.catch_warnings(action="ignore"),
         concurrent.futures.ThreadPoolExecutor(1) as pool,
     ):
@@ -79,7 +83,9 @@ def is_random(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Call `operation` twice, if it may be. Its arguments are symbolic, or a signature's inputs."""
     if operation not in _known:
         may_be = may_be_random(operation)
-        _known[operation] = may_be and run_isolated(lambda: _varies(operation, args, kwargs))
+        _known[operation] = may_be and run_isolated(
+            lambda: _varies(operation, args, kwargs), operation
+        )
     return _known[operation]
 
 

@@ -178,8 +178,9 @@ def with_named_arguments(_):
         lambda k: classifier(hidden=leaky(k / 2)),
         lambda k: sequential((4,), layers.Activation(leaky(k / 2)), classifier()),
         with_named_arguments,
+        lambda k: keras.Model(x := keras.Input((4,)), keras.ops.roll(x, np.int64(k), axis=1)),
     ],
-    ids=["private setting", "activation", "activation layer", "argument names"],
+    ids=["private setting", "activation", "activation layer", "argument names", "no config"],
 )
 def test_code_of_the_users_is_not_taken_for_the_same(build):
     members = [build(k) for k in range(3)]

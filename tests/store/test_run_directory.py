@@ -134,3 +134,12 @@ def test_a_newer_format_is_refused(finished):
     (finished / "manifest.json").write_text(json.dumps({**manifest(finished), "format": 3}))
     with pytest.raises(ValueError, match=r"has format 3.*Upgrade"):
         load(finished)
+
+
+def test_a_relative_directory_is_where_it_was_when_the_callback_was_made(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    callback = checkpoint("run", 1)
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    drive(odometer(), 1, 1, callback)
+    assert saved(tmp_path / "run", "step") == [1]

@@ -1,5 +1,7 @@
 """Snapshots from a loop of the user's own."""
 
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -210,3 +212,63 @@ def test_a_report_plots_a_run_without_a_plan_by_its_steps(run):
     assert (ax.get_xlabel(), ax.lines[0].get_xydata().tolist()) == ("Step", [[10, 2], [30, 1]])
     ax = result.plot_schedule(schedule=lambda step: step + 1, ax=Figure().subplots())
     assert ax.lines[-1].get_xydata().tolist() == [[10, 10], [30, 30]]
+
+
+def test_a_first_save_that_cannot_be_made_overwrites_nothing(run):
+    model = loop(run, [1])
+    with ks.SnapshotWriter(run, overwrite=True) as writer:
+        with pytest.raises(ValueError, match="`metrics` must be a dict"):
+            writer.save(model, 1, metrics=[0.5, 0.9])
+        with pytest.warns(UserWarning, match="not finite"):
+            writer.save(model, 1, variables=([ones(1) * np.inf], []))
+    assert distances(run) == [0.1]
+
+
+def test_a_change_to_one_row_of_a_large_table_is_a_change(run):
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Embedding(5000, 4)])
+    with ks.SnapshotWriter(run) as writer:
+        writer.save(model, 1)
+        (table,) = model.get_weights()
+        table[0, 1] = 7
+        model.set_weights([table])
+        writer.save(model, 2)
+    assert opened(run)[1].get_weights()[0][0, 1] == 7
+
+
+def test_a_resume_can_say_more_of_the_model_and_mends_a_lost_file(run):
+    with ks.SnapshotWriter(run) as writer:
+        Path(writer.save(model := classifier(None), 1)).unlink()
+    with pytest.raises(ValueError, match="save_weights_only=False"):
+        loop(run, [2], resume=True, save_weights_only=True)
+    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    with ks.SnapshotWriter(run, resume=True) as writer:
+        assert manifest(run)["status"] == "running"
+        assert Path(writer.save(model, 1)).exists()
+    assert manifest(run)["signature"]["outputs"][0]["kind"] == "softmax_logits"
+    assert load(run).evaluate(X, Y, verbose=0) == pytest.approx(model.evaluate(X, Y, verbose=0))
+
+
+def test_it_saves_from_a_callback_in_mid_epoch(run):
+    with ks.SnapshotWriter(run) as writer:
+        hook = keras.callbacks.LambdaCallback(on_train_batch_end=lambda n, _: writer.save(model, n))
+        drive(model := odometer(), 2, 1, hook)
+    assert distances(run) == [0.1, 0.2]
+
+
+@pytest.mark.backends("torch")
+def test_a_trial_leaves_a_wrapped_torch_module_as_it_was(run):
+    import torch
+
+    class Wrapping(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.norm = keras.layers.TorchModuleWrapper(torch.nn.BatchNorm1d(4))
+
+        def call(self, inputs):
+            return self.norm(inputs)
+
+    (model := Wrapping())(X)
+    before = model.norm.module.running_mean.clone()
+    with ks.SnapshotWriter(run, save_weights_only=True) as writer:
+        writer.save(model, 1)
+    assert torch.equal(model.norm.module.running_mean, before)
