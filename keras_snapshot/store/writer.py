@@ -76,6 +76,8 @@ class SnapshotWriter:
         self._lock: Lock | None = None
         self._text: bytes | None = None  # The manifest as this writer last saw it.
         self._is_in_block = self._has_begun = self._is_saving = False
+        self._checked: keras.Model | None = None
+        self._digest: int | None = None  # Of all the weights that `save` was last given.
         self.manifest: Manifest | None = None
 
     def __enter__(self) -> Self:
@@ -217,8 +219,7 @@ class SnapshotWriter:
         self.saver = ModelSaver(self._weights_only, self._output_kinds)
         self.manifest = self._text = self._lock = None
         self._has_begun = self._is_saving = False
-        self._checked: keras.Model | None = None
-        self._digest: int | None = None  # Of all the weights that `save` was last given.
+        self._checked = self._digest = None
         self.retakes_after: float = (
             math.inf
         )  # The run will take the snapshots after this step again.

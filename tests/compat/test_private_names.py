@@ -171,7 +171,9 @@ def test_a_loss_reads_the_logits_behind_probabilities():
     logits = ops.array([[0.0, 50.0]])
     assert layer_utils.hidden_logits(keras.activations.softmax(logits)) is logits
     layer_utils.set_hidden_logits(probabilities := ops.array([[0.0, 1.0]]), logits)
-    assert_close(keras.losses.sparse_categorical_crossentropy([0], probabilities), np.array([50.0]))
+    assert_close(
+        keras.losses.sparse_categorical_crossentropy(ops.zeros(1), probabilities), np.array([50.0])
+    )
 
 
 @contract("_quantized_weight")

@@ -126,7 +126,7 @@ def test_damage_in_a_bucket_is_named(url, s3, tmp_path):
 
 def test_a_live_writer_elsewhere_is_respected_and_a_dead_one_is_not(url, tmp_path, monkeypatch):
     monkeypatch.setattr(locks, "RENEWAL_SECONDS", 1.0)
-    folder = locks.Folder(url)
+    folder = locks.RunDirectory(url)
     elsewhere = locks.Lock(folder, lambda: True)
     locks._held.clear()  # As if it were another machine's.
     with pytest.raises(BlockingIOError, match="Another run is writing"):

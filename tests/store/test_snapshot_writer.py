@@ -92,7 +92,7 @@ def test_the_backends_own_kind_of_loop(run):
 def test_a_stateless_loop_that_forgets_its_variables_is_told(run):
     with ks.SnapshotWriter(run) as writer:
         writer.save(model := odometer(), 1)
-        with pytest.raises(ValueError, match="pass `variables="):
+        with pytest.raises(ValueError, match="Pass `variables="):
             writer.save(model, 2)
 
 
@@ -250,7 +250,9 @@ def test_a_resume_can_say_more_of_the_model_and_mends_a_lost_file(run):
 
 def test_it_saves_from_a_callback_in_mid_epoch(run):
     with ks.SnapshotWriter(run) as writer:
-        hook = keras.callbacks.LambdaCallback(on_train_batch_end=lambda n, _: writer.save(model, n))
+        hook = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda n, logs: writer.save(model, n)
+        )
         drive(model := odometer(), 2, 1, hook)
     assert distances(run) == [0.1, 0.2]
 
