@@ -155,7 +155,7 @@ def stacking_limits(traced: bool) -> tuple[int, int] | None:
         return None  # Its `vectorized_map` would trace at every call.
     if on_accelerator():
         return 2**26, 2**29
-    return None if traced else (2**20, 2**17)
+    return None if traced else (2**20, 2**18)
 
 
 def vectorizes(operation: Any) -> bool:
