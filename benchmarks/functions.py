@@ -5,6 +5,7 @@ five members. These are MLPs of 43,000 weights, so that the package's own work s
 """
 
 import argparse
+import gc
 import subprocess
 import sys
 import tempfile
@@ -125,6 +126,7 @@ if __name__ == "__main__":
     for size in sizes:
         with tempfile.TemporaryDirectory() as directory:
             for name, task in tasks(size, Path(directory)):
+                gc.collect()  # Freeing an earlier task's TensorFlow graphs can take seconds.
                 start = time.perf_counter()
                 task()
                 rows.setdefault(name, []).append(f"{time.perf_counter() - start:.2f}")

@@ -16,13 +16,13 @@ def describe_run(directory: RunDirectory) -> str:
     run = directory.read_run()
     snapshots = run.snapshots
     sizes = [directory.size(one.file) for one in snapshots]
-    state = {"finished": "finished", "stopped": "stopped early"}.get(run.status)
-    state = state or ("running" if locks.is_locked(directory) else "interrupted")
+    state = {"finished": "is finished", "stopped": "has stopped early"}.get(run.status)
+    state = state or ("is running" if locks.is_locked(directory) else "was interrupted")
     saved = sum(one.ends_cycle for one in snapshots)
     count = f"{saved} of {run.num_cycles}" if run.plan else str(saved)
     plural = "" if (run.num_cycles if run.plan else saved) == 1 else "s"
     total = _in_units(sum(filter(None, sizes)))
-    lines = [f"The run in '{directory}' is {state}, with {count} snapshot{plural} ({total})."]
+    lines = [f"The run in '{directory}' {state}, with {count} snapshot{plural} ({total})."]
     metrics = list(dict.fromkeys(name for one in snapshots for name in one.metrics))
     rows = [["Snapshot", "Epoch", "Step", "Weight", "Size", *metrics]]
     for one, size in zip(snapshots, sizes, strict=True):

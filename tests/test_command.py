@@ -41,7 +41,7 @@ def test_a_run_that_stopped_early_and_lost_a_file(run, printed):
     drive(odometer(), 2, 8, checkpoint(run, 4), stop)
     (run / saved(run, "file")[0]).unlink()
     lines = printed(run)
-    assert "is stopped early, with 1 of 4" in lines[0]
+    assert "has stopped early, with 1 of 4" in lines[0]
     assert (lines[3].split()[4], lines[4].split()[0]) == ("missing", "snapshot-02*")
 
 
@@ -56,7 +56,7 @@ def test_a_live_run_is_told_from_one_that_was_killed(run, printed, prefix):
         lock = writer.directory.read_bytes(".lock", 100)
         writer.close()  # As a kill does, but for the file that a kill leaves.
         writer.directory.write_bytes(".lock", lock and lock.split()[0] + b" 0")
-        assert "is interrupted" in printed(directory)[0]
+        assert "was interrupted" in printed(directory)[0]
 
 
 def test_a_directory_without_a_run_is_named(run, printed):

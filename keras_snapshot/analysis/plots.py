@@ -158,8 +158,7 @@ def schedule(ax: Any, curves: list[Curve], marks: list[int]) -> None:
         ax.plot(counts, rates, label=f"Optimizer {index}" if len(curves) > 1 else "Schedule")
     ax.plot(marks, np.interp(marks, *curves[0]), label="Snapshots", **_MARK)
     ax.set(xlabel="Step", ylabel="Learning rate")
-    ax.margins(y=0.15)
-    ax.set_ylim(bottom=0)
+    ax.set_ylim(0, 1.2 * max(rates.max() for _, rates in curves) or None)  # Room for the legend.
     ax.legend(loc="upper right", ncols=2)
 
 
