@@ -212,17 +212,15 @@ class SnapshotWriter:
     ) -> None:
         """Read what the directory holds into `earlier`, completed from a backup's `copy`.
 
-        `copy` is as for `RunDirectory.recover`.
-        A run that is there is locked until `close`, or until `is_needed` turns false.
+        `copy` is as for `RunDirectory.recover`. A run that is there is locked until `close`, or
+        until `is_needed` turns false.
         """
         self.processes, self._is_needed = processes, is_needed
         self.saver = ModelSaver(self._weights_only, self._output_kinds)
         self.manifest = self._text = self._lock = None
         self._has_begun = self._is_saving = False
         self._checked = self._digest = None
-        self.retakes_after: float = (
-            math.inf
-        )  # The run will take the snapshots after this step again.
+        self.retakes_after = math.inf  # The run will take the snapshots after this step again.
 
         def look() -> tuple[str | None, list[str]]:
             # A directory that holds no run is not created until the run has passed its checks.
