@@ -14,6 +14,7 @@ from keras_snapshot.utils.settings import Settings
 
 FORMAT = 2
 MAX_BYTES = 64 * 2**20
+MAX_DEPTH = 100
 MAX_CHECKPOINTS = 2000
 
 FILE_NAME = re.compile(
@@ -151,7 +152,7 @@ class Manifest:
         try:
             if len(text) > MAX_BYTES:
                 raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
-            fields = json.loads(text)
+            fields = _parse(text)
             if (version := msgspec.convert(fields["format"], int)) < 1:
                 raise ValueError(f"there is no format {version}")
             if version <= FORMAT:
@@ -160,7 +161,7 @@ class Manifest:
                 if manifest.has_met_plan:  # Format 1 has no status.
                     manifest.status = "finished"
                 return manifest
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise ManifestError(
                 f"{source} is damaged, or is not the manifest of a snapshot run ({error!r}). "
                 "Restore it from a copy, or use another directory."
@@ -197,3 +198,18 @@ def short_name(file: str, with_run: bool = False) -> str:
 def is_cut_short(text: str, copy: str) -> bool:
     """Whether `text` is only the beginning of a manifest, and of the same run as `copy`."""
     return copy.startswith(text.partition('"snapshots"')[0]) and not text.endswith("\n}")
+
+
+def _parse(text: bytes) -> Any:
+    too_deep = ValueError(f"it is nested more than {MAX_DEPTH} deep")
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        nested = [one for one in level if isinstance(one, dict | list)]
+        level = [inner for one in nested for inner in (one.values() if type(one) is dict else one)]
+    if level:
+        raise too_deep
+    return value

@@ -95,7 +95,7 @@ def test_a_snapshot_cannot_be_listed_twice():
 def test_a_manifest_of_absurd_depth_is_refused(run, depth):
     run.mkdir()
     (run / "manifest.json").write_text(f'{{"format": 1, "plan": {"[" * depth}{"]" * depth}}}')
-    with pytest.raises(ValueError, match=r"manifest\.json is damaged"):
+    with pytest.raises(ValueError, match=r"manifest\.json.*nested more than 100 deep"):
         load(run)
 
 
@@ -126,6 +126,9 @@ def test_a_wrong_value_anywhere_is_harmless_or_names_the_manifest(data):
         assert all(type(one.step) is int for one in found.snapshots)
         assert Manifest.loads(found.dumps(), "again") == found
         assert found.architecture == edited["architecture"]
+        written = dict(keras.tree.flatten_with_path(json.loads(found.dumps())))
+        for place, value in keras.tree.flatten_with_path({**edited, "format": 2}):
+            assert written[place] == value
 
 
 @pytest.mark.parametrize("key", sorted(manifest(FORMAT_1)))
