@@ -300,19 +300,18 @@ class SnapshotWriter:
             if broken:
                 return broken
             changed = settings.changes(manifest.settings or {}, settings.of(model)) or None
-            name = manifest.file_name(cycle, self.saver.weights_only)
-            record = (
-                cycle,
-                step,
-                epoch,
-                name,
-                "",
-                fingerprint,
-                _scalars(metrics),
-                ends_cycle,
-                changed,
+            snapshot = Snapshot(
+                cycle=cycle,
+                step=step,
+                epoch=epoch,
+                file=manifest.file_name(cycle, self.saver.weights_only),
+                sha256="",  # Known once the file is written.
+                fingerprint=fingerprint,
+                metrics=_scalars(metrics),
+                ends_cycle=ends_cycle,
+                settings=changed,
             )
-            return vars(self._publish(model, Snapshot(*record), kept))
+            return vars(self._publish(model, snapshot, kept))
 
         outcome = self.processes.on_chief(add, reads=model.variables)
         if isinstance(outcome, dict):
