@@ -12,9 +12,8 @@ from keras_snapshot.momentum.rolloff_sgd import RolloffSGD
 from keras_snapshot.schedules import CosineCycles, CyclicSchedule, TriangularCycles
 from keras_snapshot.store.writer import SnapshotWriter
 from keras_snapshot.tuning.averaging import average_weights
-from keras_snapshot.tuning.cascade import build_cascade
 from keras_snapshot.tuning.distillation import distill
-from keras_snapshot.tuning.selection import calibrate, select_members
+from keras_snapshot.tuning.selection import build_cascade, calibrate, select_members
 
 __version__ = "0.1.0.dev0"
 

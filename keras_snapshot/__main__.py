@@ -4,20 +4,23 @@ import argparse
 import sys
 
 from keras_snapshot.analysis.reporting import format_table
-from keras_snapshot.store import locks
 from keras_snapshot.store.directory import RunDirectory
+from keras_snapshot.store.locks import is_locked
 from keras_snapshot.store.manifest import short_name
 
 
 def describe_run(directory: RunDirectory) -> str:
     """The run's state, and a table of its snapshots. No model is loaded."""
-    if directory.manifest_text() is None and locks.is_locked(directory):
+    try:
+        run = directory.read_run()
+    except FileNotFoundError:
+        if not is_locked(directory):
+            raise
         return f"The run in '{directory}' is running, with no snapshot yet."
-    run = directory.read_run()
     snapshots = run.snapshots
     sizes = [directory.size(one.file) for one in snapshots]
     state = {"finished": "is finished", "stopped": "has stopped early"}.get(run.status)
-    state = state or ("is running" if locks.is_locked(directory) else "was interrupted")
+    state = state or ("is running" if is_locked(directory) else "was interrupted")
     saved = sum(one.ends_cycle for one in snapshots)
     count = f"{saved} of {run.num_cycles}" if run.plan else str(saved)
     plural = "" if (run.num_cycles if run.plan else saved) == 1 else "s"

@@ -146,7 +146,7 @@ class Cycles:
         resume.set_position(model.optimizer, self._position if self._pending else None)
         self._position.is_interrupted = self._position.is_reloaded = False
         if self._pending and self._executions:
-            self._last_fingerprint = found = self._writer.fingerprint(model)
+            self._last_fingerprint = found = self._writer.inspect(model).fingerprint
             self._writer.processes.on_chief(lambda: self._writer.note_weights(model, found))
 
     def finish(self) -> None:
@@ -213,7 +213,8 @@ class Cycles:
         if self._pending and not self._has_snapshot:
             self._backups.ensure_one()
         with optimizers.finalized(model):
-            snapshot = self._writer.add(model, cycle, self._step(model), epoch, logs)
+            found = self._writer.inspect(model)
+            snapshot = self._writer.add(model, found, cycle, self._step(model), epoch, logs)
         if snapshot is not None:
             self._last_saved_at, self._has_snapshot = self._executions, True
             self._say(
@@ -224,15 +225,15 @@ class Cycles:
 
     def _save_last_weights(self, model: keras.Model, cycle: int) -> None:
         self._begin_writing(model)
-        snapshots, fingerprint = self._manifest.snapshots, self._writer.fingerprint(model)
+        snapshots, found = self._manifest.snapshots, self._writer.inspect(model)
         if any(one.ends_cycle and one.cycle >= cycle for one in snapshots):
             return  # A resume has not yet caught up with those, which are worth more.
-        if any(one.fingerprint == fingerprint for one in snapshots[-1:]):
+        if any(one.fingerprint == found.fingerprint for one in snapshots[-1:]):
             return
         # `EarlyStopping` may have brought back the weights of an earlier epoch.
-        logs = self._logs if fingerprint == self._last_fingerprint else {}
+        logs = self._logs if found.fingerprint == self._last_fingerprint else {}
         step, epoch = self._step(model), self._epoch + 1
-        if last := self._writer.add(model, cycle, step, epoch, logs, ends_cycle=False):
+        if last := self._writer.add(model, found, cycle, step, epoch, logs, ends_cycle=False):
             self._say(
                 f"Training ended at step {step} (epoch {epoch}), before snapshot "
                 f"{cycle}/{self._manifest.num_cycles}. Its last weights stand in for that one: "

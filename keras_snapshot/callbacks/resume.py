@@ -147,7 +147,7 @@ class Resume:
                 planning.check_control(options, plan.snapshot_steps, call)
             return Decision(manifest, plan, schedules, call, whole, is_resumed=True)
         if not match and writer.earlier and writer.earlier.snapshots and not options.overwrite:
-            raise _occupied(writer, "a SnapshotWriter saved them")
+            raise writer.occupied("a SnapshotWriter saved them")
         finished = match.run_to_extend() if match else None
         plan, schedules = make_plan(
             options, model.optimizer, call, finished.num_cycles if finished else 0
@@ -181,7 +181,7 @@ class Resume:
             return False
         if position and position.run_id == earlier.run_id and not position.is_reloaded:
             return True
-        if earlier.has_had(self._writer.fingerprint(model)):
+        if earlier.has_had(self._writer.inspect(model).fingerprint):
             return True
         if earlier.checkpoints is not None or earlier.has_met_plan:
             return False
@@ -283,7 +283,7 @@ class _Match:
                 return earlier
             else:
                 advice = f" To extend that run, ask for more than its {newest.cycle} snapshots."
-        raise _occupied(self.writer, str(self.why_not_a_resume), advice)
+        raise self.writer.occupied(str(self.why_not_a_resume), advice)
 
     @functools.cached_property
     def _mismatch(self) -> str | None:
@@ -381,16 +381,9 @@ class _Match:
     def _has_weights_of(self, newest: Snapshot) -> bool:
         if self.restored and self.is_own_model and self.call.first_step >= newest.step:
             return True  # A backup holds the weights from before any averaging.
-        return self.writer.fingerprint(self.model) == newest.fingerprint
+        return self.writer.inspect(self.model).fingerprint == newest.fingerprint
 
     def _adds_cycles(self, finished: Manifest) -> bool:
         if self.options.num_snapshots and self.options.num_snapshots > finished.num_cycles:
             return True  # If that cannot be planned, the run's start says why.
         return self._plan(self.call, finished.num_cycles) is not None
-
-
-def _occupied(writer: SnapshotWriter, cause: str, advice: str = "") -> ValueError:
-    return ValueError(
-        f"'{writer.directory}' holds snapshots of another run, which this fit does not resume: "
-        f"{cause}. Use a new directory, or pass overwrite=True to delete them.{advice}"
-    )

@@ -40,10 +40,7 @@ def torch_is_compiling() -> bool:
 def step_on_host(step: Any) -> int | None:
     """The value of a step counter, or `None` while it is being traced and has none."""
     value = step.value if isinstance(step, keras.Variable) else step
-    if _BACKEND == "torch":  # This runs at every step there.
-        is_number = isinstance(value, sys.modules["torch"].Tensor) and not value.ndim
-        return int(value.item()) if is_number and not torch_is_compiling() else None
-    if not keras.ops.is_tensor(value) or value.shape != () or is_traced(value):
+    if torch_is_compiling() or not ops.is_tensor(value) or value.shape != () or is_traced(value):
         return None
     # A mirrored variable is no number until it has been read.
     return int(value.numpy() if _BACKEND == "tensorflow" else value)

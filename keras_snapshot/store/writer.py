@@ -23,6 +23,7 @@ from keras_snapshot.store.manifest import MAX_CHECKPOINTS, Manifest, Plan, Snaps
 from keras_snapshot.store.model_saver import ModelSaver
 from keras_snapshot.utils import arguments, comparing, copying, objectives, settings
 from keras_snapshot.utils.arguments import MAX_SNAPSHOTS
+from keras_snapshot.utils.comparing import Inspection
 
 
 class SnapshotWriter:
@@ -177,29 +178,29 @@ class SnapshotWriter:
         if variables is not None:
             _assign(model, variables)
         self.check(model, inputs=inputs)
-        inspect = functools.partial(comparing.inspect_weights, model, exact=True)
-        digest, broken = self.processes.on_chief(inspect, model.weights)
-        if broken:  # Before anything is overwritten.
+        is_jax = keras.backend.backend() == "jax"
+        found = self.inspect(model, with_digest=is_jax)
+        if broken := found.not_finite:  # Before anything is overwritten.
             _warn_not_finite((self.manifest.num_cycles if self.manifest else 0) + 1, step, broken)
             return None
         manifest = self.manifest = self.manifest or self.new_manifest(model, None, seed=0)
         if (last := self.last_step) is not None and step <= last:
-            if step < last or manifest.snapshots[-1].fingerprint != self.fingerprint(model):
+            if step < last or manifest.snapshots[-1].fingerprint != found.fingerprint:
                 raise ValueError(
                     f"`step` must be later than that of the last snapshot, {last}. Received: "
                     f"{step}. In a resumed loop, save only after `writer.last_step`."
                 )
             self.repair(model)  # It is that snapshot once more.
             return self.directory.shown(manifest.snapshots[-1].file)
-        if digest == self._digest and variables is None and keras.backend.backend() == "jax":
+        if is_jax and found.digest == self._digest and variables is None:
             raise ValueError(
                 f"The model's weights are still those of step {last}. A stateless loop never "
                 "changes them, so that snapshot is untrained too. Pass `variables=(trainable, "
                 "non_trainable)` to each save, and begin again with overwrite=True."
             )
         number = arguments.whole_number("snapshots", manifest.num_cycles + 1, 1, MAX_SNAPSHOTS)
-        self.add(model, number, step, epoch, metrics)
-        self._digest = digest
+        self.add(model, found, number, step, epoch, metrics)
+        self._digest = found.digest
         return self.directory.shown(manifest.snapshots[-1].file)
 
     # The rest is for the package's callbacks. They call `open`, set `manifest`, and `lock`.
@@ -284,6 +285,7 @@ class SnapshotWriter:
     def add(
         self,
         model: keras.Model,
+        found: Inspection,
         cycle: int,
         step: int,
         epoch: int | None,
@@ -292,38 +294,34 @@ class SnapshotWriter:
     ) -> Snapshot | None:
         """Save a snapshot in place of its cycle and later ones, unless a weight is not finite."""
         self.begin(model)
+        if found.not_finite:
+            if ends_cycle:
+                _warn_not_finite(cycle, step, found.not_finite)
+            return None
         manifest = self._run
         kept = [one for one in manifest.snapshots if one.cycle < cycle and one.ends_cycle]
 
-        def add() -> dict[str, Any] | str:
-            fingerprint, broken = comparing.inspect_weights(model)
-            if broken:
-                return broken
-            changed = settings.changes(manifest.settings or {}, settings.of(model)) or None
+        def add() -> dict[str, Any]:
             snapshot = Snapshot(
                 cycle=cycle,
                 step=step,
                 epoch=epoch,
                 file=manifest.file_name(cycle, self.saver.weights_only),
                 sha256="",  # Known once the file is written.
-                fingerprint=fingerprint,
+                fingerprint=found.fingerprint,
                 metrics=_scalars(metrics),
                 ends_cycle=ends_cycle,
-                settings=changed,
+                settings=settings.changes(manifest.settings or {}, settings.of(model)) or None,
             )
             return vars(self._publish(model, snapshot, kept))
 
-        outcome = self.processes.on_chief(add, reads=model.variables)
-        if isinstance(outcome, dict):
-            manifest.snapshots = [*kept, Snapshot(**outcome)]  # On the other processes too.
-            return manifest.snapshots[-1]
-        if ends_cycle:
-            _warn_not_finite(cycle, step, outcome)
-        return None
+        added = Snapshot(**self.processes.on_chief(add, reads=model.variables))
+        manifest.snapshots = [*kept, added]  # On the other processes too.
+        return added
 
     def repair(self, model: keras.Model) -> None:
         """Save again a snapshot whose file is lost, if `model` has its very weights."""
-        manifest, fingerprint = self._run, self.fingerprint(model)
+        manifest, fingerprint = self._run, self.inspect(model).fingerprint
         same = [one for one in manifest.snapshots if one.fingerprint == fingerprint]
         whole = self.processes.on_chief(lambda: list(map(self.directory.is_whole, same)))
         if all(whole):
@@ -335,15 +333,16 @@ class SnapshotWriter:
         again = dataclasses.replace(lost, file=name)
         self.processes.on_chief(lambda: vars(self._publish(model, again, others)), model.variables)
 
-    def fingerprint(self, model: keras.Model) -> int:
-        return self.processes.on_chief(lambda: comparing.inspect_weights(model)[0], model.weights)
+    def inspect(self, model: keras.Model, with_digest: bool = False) -> Inspection:
+        read = functools.partial(comparing.inspect_weights, model, with_digest)
+        return Inspection(*self.processes.on_chief(read, model.weights))
 
     def note_weights(self, model: keras.Model, fingerprint: int | None = None) -> None:
         """Record that the run's model has had these weights. No other process need call this."""
         if self._is_saving or not self._has_begun:
             return
         with self.saving():
-            found = comparing.inspect_weights(model)[0] if fingerprint is None else fingerprint
+            found = fingerprint or comparing.inspect_weights(model).fingerprint
         if self.processes.is_chief and not self._run.has_had(found):
             self._run.checkpoints = [*(self._run.checkpoints or ()), found][-MAX_CHECKPOINTS:]
             with contextlib.ExitStack() as stack:
@@ -378,13 +377,17 @@ class SnapshotWriter:
         finally:
             self._is_saving = before
 
+    def occupied(self, cause: str = "", advice: str = "") -> ValueError:
+        """The error for a directory that holds another run's snapshots."""
+        cause = cause and f", which this fit does not resume: {cause}"
+        return ValueError(
+            f"'{self.directory}' holds snapshots of another run{cause}. Use a new directory, or "
+            f"pass overwrite=True to delete them.{advice}"
+        )
+
     def _go_on_with(self, earlier: Manifest) -> None:
         if not self._resume or earlier.plan:
-            more = "" if earlier.plan else "resume=True to add to them, or "
-            raise ValueError(
-                f"'{self.directory}' holds snapshots of another run. Use a new directory, or pass "
-                f"{more}overwrite=True to delete them."
-            )
+            raise self.occupied(advice="" if earlier.plan else " To add to them, pass resume=True.")
         if (before := earlier.snapshots[-1].file.endswith(".h5")) != self._weights_only:
             raise ValueError(
                 f"The run in '{self.directory}' has save_weights_only={before}. To resume it, pass "

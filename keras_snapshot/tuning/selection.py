@@ -1,15 +1,20 @@
-"""Choosing an ensemble's members, their weights and its temperature on validation data."""
+"""Choosing how to combine the members, on validation data: weights, temperature, or a cascade."""
 
+import functools
 import itertools
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_snapshot.ensemble.member_outputs import outputs_of_members
+from keras_snapshot.ensemble.snapshot_cascade import SnapshotCascade
 from keras_snapshot.ensemble.snapshot_ensemble import SnapshotEnsemble
 from keras_snapshot.scoring import predictions, scores
 from keras_snapshot.scoring.fitting import choose_shares, fit_temperature
 from keras_snapshot.scoring.predictions import held, predictions_of
+from keras_snapshot.scoring.thresholds import fit_stages
+from keras_snapshot.utils import arguments, input_specs
 from keras_snapshot.utils.batches import read_batches
 
 
@@ -125,3 +130,95 @@ def calibrate(
     parts = predictions_of(itertools.chain([first], outputs))
     temperature = fit_temperature(parts, ensemble.member_weights)
     return ensemble.derive(temperatures={first.output.name: temperature})
+
+
+_MAX_TOLERANCE = 0.1
+
+
+def build_cascade(
+    ensemble: SnapshotEnsemble,
+    x: Any,
+    y: Any = None,
+    *,
+    tolerance: float = 0.002,
+    per_class: bool = True,
+    sample_weight: Any = None,
+    output: str | int | None = None,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    verbose: Any = "auto",
+) -> SnapshotCascade:
+    """Return a model that runs the members in turn, and stops for each row once it is clear.
+
+    It shares its members with `ensemble`, which is left unchanged.
+
+    Args:
+        ensemble: An ensemble that gives class probabilities or logits.
+        x, y, sample_weight, batch_size, steps: Data unseen in training, as for `evaluate`. The
+            labels may be left out.
+        tolerance: The accuracy that may be lost on new data, as a fraction: 0.002 is 0.2 points.
+            Without labels, the share of the answers that may differ from the ensemble's.
+        per_class: Whether `tolerance` also bounds the recall that each class loses. `False` runs
+            fewer members, and may lose a rare class altogether.
+        output: The name or index of the output that decides, if several have classes.
+        verbose: `"auto"` shows progress on a long pass, 1 always, and 0 never.
+
+    Returns:
+        A `SnapshotCascade`, with the ensemble's weights, views and temperature.
+
+    Raises:
+        ValueError: If no output has classes, an output is not of real values with a row for each
+            sample, or `tolerance` is not above 0 and under 0.1.
+
+    Example:
+        ```python
+        fast = ks.build_cascade(ensemble, x_val, y_val)
+        print(fast.mean_members)
+        ```
+    """
+    if not 0 < arguments.non_negative("tolerance", tolerance) < _MAX_TOLERANCE:
+        raise ValueError(
+            f"`tolerance` is a fraction above 0 and under {_MAX_TOLERANCE}: for 0.2 points, pass "
+            f"0.002. Received: {tolerance}."
+        )
+    batches = read_batches(x, y, sample_weight, batch_size, steps, verbose)
+    batch = next(batches)
+    outputs = outputs_of_members(
+        ensemble,
+        itertools.chain([batch], batches),
+        "build_cascade",
+        output=output,
+        needs_labels=False,
+        needs_classes=True,
+    )
+    first = next(outputs)
+    shares_trunk = _check_rows(ensemble, batch.inputs)
+    parts = predictions_of(itertools.chain([first], outputs))
+    has_units = first.output.is_sigmoid and first.values.ndim > 2
+    units = first.values.shape[-1] if has_units else 1
+    stages = fit_stages(parts, ensemble.member_weights, tolerance, per_class, units)
+    make = functools.partial(
+        SnapshotCascade,
+        **vars(stages),
+        deciding_output=ensemble.core.signature_for(batch.inputs).outputs.index(first.output),
+        shares_trunk=shares_trunk,
+    )
+    cascade: SnapshotCascade = ensemble.derive(make=make)
+    return cascade
+
+
+def _check_rows(ensemble: SnapshotEnsemble, inputs: Any) -> bool:
+    """Refuse outputs that have no running mean. Return whether the trunk's rows can be taken."""
+    runner, answers = ensemble.core.runner(), []
+    for rows in ([0], [0, 0, 0]):
+        few = input_specs.map_inputs(lambda one: keras.ops.convert_to_tensor(one[rows]), inputs)  # noqa: B023
+        values = runner.trunk(few)
+        tensors = [one for one in keras.tree.flatten(values) if one is not None]
+        answers += [tuple(getattr(one, "shape", ()))[:1] == (len(rows),) for one in tensors]
+    for result in keras.tree.flatten(runner.head(0, values)):
+        if not keras.backend.is_float_dtype(result.dtype) or tuple(result.shape)[:1] != (3,):
+            raise ValueError(
+                "`build_cascade` needs every output to have real values, with a row for each "
+                f"sample. One has the type {result.dtype} and the shape {tuple(result.shape)}."
+            )
+    return all(answers)

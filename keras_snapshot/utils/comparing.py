@@ -10,7 +10,7 @@ import operator
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -200,23 +200,27 @@ def _are_equal(one: keras.Variable, other: keras.Variable) -> bool:
     return one is other or bool(keras.ops.all(keras.ops.equal(one.value, other.value)))
 
 
-def inspect_weights(model: keras.Model, exact: bool = False) -> tuple[int, str | None]:
-    """A number that tells these values from a later step's, and the first weight not finite.
+class Inspection(NamedTuple):
+    """What one reading of a model's weights shows."""
 
-    The number is the same for `model` and for what Keras loads from its file. Unless it is to be
-    `exact`, it comes from a sample of each weight.
-    """
-    fingerprint, broken = 0, None
+    fingerprint: int  # Of a sample of each. It is the same for what Keras loads from their file.
+    digest: int  # Of all values, if that was asked for.
+    not_finite: str | None  # The first such weight.
+
+
+def inspect_weights(model: keras.Model, with_digest: bool = False) -> Inspection:
+    fingerprint, digest, broken = 0, 0, None
     for weight, value in _as_saved(model):
         if not keras.backend.is_float_dtype(value.dtype):
             continue
-        values = np.asarray(keras.ops.convert_to_numpy(value))
-        sample = values.ravel()[:: 1 if exact else max(values.size // _SAMPLE, 1)].astype("<f4")
+        values = np.asarray(keras.ops.convert_to_numpy(value)).ravel()
+        sample = values[:: max(values.size // _SAMPLE, 1)].astype("<f4")
         fingerprint += zlib.crc32(sample.tobytes())  # A sum, so that the order does not count.
+        digest = zlib.crc32(values.tobytes(), digest) if with_digest else 0
         # An attention mask may be kept as a constant with minus infinity in it.
         if not (np.isfinite(values).all() or (not weight.trainable and (values < np.inf).all())):
             broken = broken or weight.path
-    return fingerprint % 2**32, broken
+    return Inspection(fingerprint % 2**32, digest, broken)
 
 
 def matched_weights(models: Sequence[keras.Layer]) -> list[tuple[keras.Variable, ...]]:
