@@ -3,6 +3,7 @@
 from typing import Any
 
 from keras_snapshot.analysis.reporting import Report, report
+from keras_snapshot.callbacks.ensemble_checkpoint import EnsembleCheckpoint
 from keras_snapshot.callbacks.snapshot_checkpoint import SnapshotCheckpoint
 from keras_snapshot.ensemble.image_view import ImageView
 from keras_snapshot.ensemble.snapshot_cascade import SnapshotCascade
@@ -20,6 +21,7 @@ __version__ = "0.1.0.dev0"
 __all__ = [
     "CosineCycles",
     "CyclicSchedule",
+    "EnsembleCheckpoint",
     "ImageView",
     "LossVariation",
     "Report",

@@ -7,6 +7,7 @@ from keras_snapshot.analysis.reporting import format_table
 from keras_snapshot.store.directory import RunDirectory
 from keras_snapshot.store.locks import is_locked
 from keras_snapshot.store.manifest import short_name
+from keras_snapshot.store.shares import default_shares
 
 
 def describe_run(directory: RunDirectory) -> str:
@@ -17,7 +18,8 @@ def describe_run(directory: RunDirectory) -> str:
         if not is_locked(directory):
             raise
         return f"The run in '{directory}' is running, with no snapshot yet."
-    snapshots = run.snapshots
+    snapshots = run.members
+    shares = default_shares(run, [one.file for one in snapshots])
     sizes = [directory.size(one.file) for one in snapshots]
     state = {"finished": "is finished", "stopped": "has stopped early"}.get(run.status)
     state = state or ("is running" if is_locked(directory) else "was interrupted")
@@ -28,14 +30,14 @@ def describe_run(directory: RunDirectory) -> str:
     lines = [f"The run in '{directory}' {state}, with {count} snapshot{plural} ({total})."]
     metrics = list(dict.fromkeys(name for one in snapshots for name in one.metrics))
     rows = [["Snapshot", "Epoch", "Step", "Weight", "Size", *metrics]]
-    for one, size in zip(snapshots, sizes, strict=True):
+    for one, share, size in zip(snapshots, shares, sizes, strict=True):
         values = [one.metrics.get(name) for name in metrics]
         rows.append(
             [
                 short_name(one.file) + ("" if one.ends_cycle else "*"),
                 "-" if one.epoch is None else str(one.epoch),
                 str(one.step),
-                f"{1 / len(snapshots):.3g}",
+                f"{share / sum(shares):.3g}",
                 "missing" if size is None else _in_units(size),
                 *("-" if value is None else f"{value:#.4g}" for value in values),
             ]

@@ -16,6 +16,7 @@ from keras_snapshot.utils import arguments, optimizers
 from keras_snapshot.utils.arguments import MAX_SNAPSHOTS
 
 _BLOCK = 4096
+_FLOAT32_ERROR = 2.0**-20
 
 
 class CyclicSchedule(keras.optimizers.schedules.LearningRateSchedule):
@@ -331,3 +332,18 @@ def float_rates(optimizer: keras.Optimizer) -> list[keras.Variable]:
     sources = map(trainer_utils.rate_source, optimizers.leaves(optimizer))
     own = (one.variable if isinstance(one, InstalledRate) else one for one in sources)
     return [one for one in own if isinstance(one, keras.Variable)]
+
+
+def cycle_ends(rate: Any, last: int) -> list[int] | None:
+    """The counts of batches, up to `last`, at which the cycles of `rate` end, if it has any."""
+    if isinstance(rate, CyclicSchedule):
+        return [end for end in rate.cycle_ends if end <= last]
+    if type(rate).__call__ is not keras.optimizers.schedules.CosineDecayRestarts.__call__:
+        return None
+    config = rate.get_config()
+    ends, end, length = list[int](), 0.0, float(config["first_decay_steps"])
+    while length >= 1 and end + length <= last + 1e-6 and len(ends) < MAX_SNAPSHOTS:
+        end, length = end + length, length * config["t_mul"]
+        # Keras works in float32, which on a long run may restart some steps early.
+        ends.append(math.ceil(end - 1e-6) - int(end * _FLOAT32_ERROR))
+    return ends

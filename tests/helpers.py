@@ -159,3 +159,29 @@ def python(*arguments, cwd=None, **environment):
     )
     assert result.returncode == 0, result.stderr[-4000:]
     return result.stdout
+
+
+def keeper(run, **options):
+    return ks.EnsembleCheckpoint(run, **{"verbose": 0, **options})
+
+
+def noisy(samples, seed=0):
+    """Three classes that overlap, so that a model can overfit them."""
+    generator = np.random.default_rng(seed)
+    x = generator.normal(size=(samples, 4)).astype("float32")
+    return x, (x[:, :3] + generator.normal(0, 0.7, (samples, 3))).argmax(axis=1).astype("int32")
+
+
+def noisy_model(optimizer=None, stateful=False, **compile_options):
+    more = [keras.layers.BatchNormalization(momentum=0.5), keras.layers.Dropout(0.1)] * stateful
+    hidden, head = keras.layers.Dense(16, "relu"), keras.layers.Dense(3, "softmax")
+    model = keras.Sequential([keras.Input((4,)), hidden, *more, head])
+    optimizer = optimizer or keras.optimizers.Adam(0.05)
+    model.compile(optimizer, "sparse_categorical_crossentropy", **compile_options)
+    return model
+
+
+def fit_noisy(model, epochs, *callbacks, rows=100, **options):
+    validation = {"validation_data": noisy(1000, seed=1), "validation_batch_size": 500}
+    options = {**validation, "shuffle": False, "verbose": 0, **options}
+    return model.fit(*noisy(rows), 20, epochs, callbacks=list(callbacks), **options)

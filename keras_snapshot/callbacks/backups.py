@@ -16,6 +16,7 @@ from keras_snapshot.compat import backup_files
 from keras_snapshot.compat.backup_files import Backup
 from keras_snapshot.compat.distribution import Processes
 from keras_snapshot.compat.running_fit import RunningFit
+from keras_snapshot.store.writer import SnapshotWriter
 from keras_snapshot.utils import lora
 
 Notes: TypeAlias = dict[str, Any]
@@ -107,3 +108,15 @@ class Backups:
         with self._writing() as notes, lora.keeping_factors(model):
             self._processes.on_chief(lambda: backup_files.write(backup, notes), reads=state)
         self._has_saved = True
+
+
+def check_backup_is_of_run(
+    writer: SnapshotWriter, folder: str, run_id: str, made_with: str
+) -> None:
+    """Refuse the backup restored from `folder` unless it is of the run that `writer` has found."""
+    if writer.earlier is None or writer.earlier.run_id != run_id:
+        raise ValueError(
+            f"BackupAndRestore has restored '{folder}', which is a backup of another run than "
+            f"that in '{writer.directory}': it was made with '{made_with}'. Give each run a backup "
+            "directory of its own. To start afresh, delete that one and build the model again."
+        )

@@ -12,18 +12,18 @@ from keras_snapshot.utils.trials import random_state_kept
 Choice = str | int | list[str]
 
 
-def checked_choice(reinitialize: Any) -> Choice:
-    """Return the `reinitialize` argument as `"all"`, a count, or a list of names."""
+def checked_choice(reinitialize: Any, name: str = "reinitialize") -> Choice:
+    """Return the argument `name` as `"all"`, a count, or a list of names."""
     if isinstance(reinitialize, str):
         return reinitialize if reinitialize == "all" else [reinitialize]
     if arguments.is_sequence(reinitialize):
-        names = arguments.sequence("reinitialize", reinitialize)
-        if all(isinstance(name, str) for name in names):
+        names = arguments.sequence(name, reinitialize)
+        if all(isinstance(one, str) for one in names):
             return names
     elif not isinstance(reinitialize, bool):
-        return arguments.whole_number("reinitialize", reinitialize)
+        return arguments.whole_number(name, reinitialize)
     raise ValueError(
-        '`reinitialize` must be "all", a number of last layers, or a list of layer names. '
+        f'`{name}` must be "all", a number of last layers, or a list of layer names. '
         f"Received: {reinitialize!r}."
     )
 
@@ -34,11 +34,11 @@ def new_seed() -> int:
         return random.getrandbits(31)
 
 
-def check(model: keras.Model, choice: Choice) -> None:
+def check(model: keras.Model, choice: Choice, argument: str = "reinitialize") -> None:
     """Refuse a choice that names no layer, or one that cannot be drawn afresh."""
     with random_state_kept():
-        for layer in _chosen_layers(model, choice):
-            _with_fresh_weights(layer)
+        for layer in _chosen_layers(model, choice, argument):
+            _with_fresh_weights(layer, argument)
 
 
 def redraw(model: keras.Model, choice: Choice, seed: int, cycle: int) -> None:
@@ -57,7 +57,9 @@ def redraw(model: keras.Model, choice: Choice, seed: int, cycle: int) -> None:
         optimizers.forget(model.optimizer, redrawn)
 
 
-def _chosen_layers(model: keras.Model, choice: Choice) -> list[keras.Layer]:
+def _chosen_layers(
+    model: keras.Model, choice: Choice, argument: str = "reinitialize"
+) -> list[keras.Layer]:
     """The chosen layers that have trainable weights of their own, from input to output."""
 
     def learning(outer: keras.Layer) -> list[keras.Layer]:
@@ -72,7 +74,7 @@ def _chosen_layers(model: keras.Model, choice: Choice) -> list[keras.Layer]:
     if isinstance(choice, int):
         if choice > len(layers):
             raise ValueError(
-                f"reinitialize={choice}, but the model has {len(layers)} layers with trainable "
+                f"{argument}={choice}, but the model has {len(layers)} layers with trainable "
                 'weights. Pass a smaller number, or "all".'
             )
         return layers[-choice:]
@@ -83,16 +85,18 @@ def _chosen_layers(model: keras.Model, choice: Choice) -> list[keras.Layer]:
         named = [layer for layer in layer_utils.all_layers(model) if layer.name == name]
         if not named:
             raise ValueError(
-                f"`reinitialize` names '{name}', and the model has no such layer. Its last layers "
+                f"`{argument}` names '{name}', and the model has no such layer. Its last layers "
                 f"with trainable weights are {[layer.name for layer in layers[-10:]]}."
             )
         chosen.update(id(inner) for layer in named for inner in learning(layer))
     if not chosen:
-        raise ValueError(f"`reinitialize` names only layers with nothing to train: {choice}.")
+        raise ValueError(f"`{argument}` names only layers with nothing to train: {choice}.")
     return [layer for layer in layers if id(layer) in chosen]
 
 
-def _with_fresh_weights(layer: keras.Layer) -> list[tuple[keras.Variable, ...]]:
+def _with_fresh_weights(
+    layer: keras.Layer, argument: str = "reinitialize"
+) -> list[tuple[keras.Variable, ...]]:
     try:
         with keras.saving.custom_object_scope(copying.own_objects(layer)):
             twin = layer.from_config(_unseeded(layer.get_config()))
@@ -103,7 +107,7 @@ def _with_fresh_weights(layer: keras.Layer) -> list[tuple[keras.Variable, ...]]:
             raise ValueError("the layer that its config describes has other weights.")
     except Exception as error:
         raise ValueError(
-            f"`reinitialize` cannot draw '{layer.name}' afresh. Give it `get_config` and `build` "
+            f"`{argument}` cannot draw '{layer.name}' afresh. Give it `get_config` and `build` "
             f"methods, or leave it out. Keras said: {error}"
         ) from error
     return pairs

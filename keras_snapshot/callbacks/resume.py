@@ -18,7 +18,7 @@ from typing import Any, Self
 import keras
 
 from keras_snapshot.callbacks import planning, reinitialize
-from keras_snapshot.callbacks.backups import Backups, Notes
+from keras_snapshot.callbacks.backups import Backups, Notes, check_backup_is_of_run
 from keras_snapshot.callbacks.planning import FitCall, Options, make_plan
 from keras_snapshot.compat.distribution import Processes
 from keras_snapshot.compat.running_fit import RunningFit
@@ -147,7 +147,8 @@ class Resume:
                 planning.check_control(options, plan.snapshot_steps, call)
             return Decision(manifest, plan, schedules, call, whole, is_resumed=True)
         if not match and writer.earlier and writer.earlier.snapshots and not options.overwrite:
-            raise writer.occupied("a SnapshotWriter saved them")
+            saver = "an EnsembleCheckpoint" if writer.earlier.selection else "a SnapshotWriter"
+            raise writer.occupied(f"{saver} saved them")
         finished = match.run_to_extend() if match else None
         plan, schedules = make_plan(
             options, model.optimizer, call, finished.num_cycles if finished else 0
@@ -161,15 +162,7 @@ class Resume:
         return Decision(manifest, plan, schedules, call, call, is_resumed=False)
 
     def _accept_backup(self, folder: str, saved: Position, model: keras.Model) -> None:
-        """Refuse a restored backup unless it is of the run in the directory."""
-        earlier = self._writer.earlier
-        if earlier is None or earlier.run_id != saved.run_id:
-            raise ValueError(
-                f"BackupAndRestore has restored '{folder}', which is a backup of another run than "
-                f"that in '{self._writer.directory}': it was made with '{saved.directory}'. Give "
-                "each run a backup directory of its own. To start afresh, delete that one and "
-                "build the model again."
-            )
+        check_backup_is_of_run(self._writer, folder, saved.run_id, saved.directory)
         if not self._options.save_at_steps:  # Or the backup would hide that the rate was changed.
             rates = float_rates(model.optimizer)
             for variable, rate in zip(rates, self._before.rates, strict=False):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import os
 import threading
 from collections.abc import Sequence
@@ -11,19 +10,14 @@ from typing import Any
 import keras
 
 from keras_snapshot.callbacks.backups import Backups
+from keras_snapshot.callbacks.base import Logs, RunCallback
 from keras_snapshot.callbacks.cycles import Cycles
 from keras_snapshot.callbacks.planning import Options
-from keras_snapshot.callbacks.resume import BeforeRestore, Resume, set_position
-from keras_snapshot.compat.distribution import Processes
-from keras_snapshot.compat.running_fit import RunningFit, current_fit
-from keras_snapshot.store.directory import RunDirectory
-from keras_snapshot.store.writer import SnapshotWriter
-from keras_snapshot.utils import arguments
-
-Logs = dict[str, Any] | None
+from keras_snapshot.callbacks.resume import Resume, set_position
+from keras_snapshot.compat.running_fit import RunningFit
 
 
-class SnapshotCheckpoint(keras.callbacks.Callback):
+class SnapshotCheckpoint(RunCallback):
     """Saves the model at the end of each learning-rate cycle.
 
     If the optimizer has a float rate, that becomes the peak of cosine cycles which fill the `fit`
@@ -64,9 +58,6 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
         ```
     """
 
-    # Otherwise Keras would wait for the device after every batch, to hand over the logs.
-    async_safe = True
-
     def __init__(
         self,
         directory: str | os.PathLike[str],
@@ -80,65 +71,21 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
         output_kinds: Any = None,
         verbose: int = 1,
     ) -> None:
-        super().__init__()
-        self.directory, self.num_snapshots, self.overwrite = directory, num_snapshots, overwrite
-        self.save_weights_only, self.output_kinds = save_weights_only, output_kinds
+        super().__init__(directory, overwrite, save_weights_only, output_kinds, verbose)
         self.reinitialize, self.first_cycle = reinitialize, first_cycle
-        self.save_at_steps, self.verbose = save_at_steps, verbose
+        self.num_snapshots, self.save_at_steps = num_snapshots, save_at_steps
         for name, checked in vars(self._options()).items():  # A generator is read only once.
             setattr(self, name, checked)
-        self._fit: RunningFit | None = None
         self._cycles: Cycles | None = None
-        self._before_restore = BeforeRestore(None, [])
-
-    @property
-    def directory(self) -> str | os.PathLike[str]:
-        """Like the other arguments, it can be set for the next `fit`."""
-        return self._directory
-
-    @directory.setter
-    def directory(self, directory: str | os.PathLike[str]) -> None:
-        self._store, self._directory = RunDirectory(directory), directory
-
-    def set_model(self, model: keras.Model) -> None:
-        arguments.refuse_keras_2("model", model)
-        if self._fit and self._fit.is_running():
-            return  # Another callback has passed this one on to `evaluate` or `predict`.
-        super().set_model(model)
-        self._fit = self._cycles = None
-        if getattr(model, "optimizer", None) is not None:  # No other callback has restored yet.
-            self._before_restore = BeforeRestore.of(model.optimizer, is_in_fit=bool(current_fit()))
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        self._fit = self._cycles = None
-        if (fit := current_fit()) is None:
-            raise ValueError(
-                "SnapshotCheckpoint works inside `model.fit`. Pass it in `callbacks`, or in a loop "
-                "of your own use SnapshotWriter."
-            )
-        options, callbacks = self._options(), fit.callbacks
-        self._check_neighbours(callbacks, options)
-        have_begun = list(itertools.takewhile(lambda other: other is not self, callbacks))
-        before = self._before_restore
-        if not any(isinstance(one, keras.callbacks.BackupAndRestore) for one in have_begun):
-            before = BeforeRestore(
-                before.batches, BeforeRestore.of(fit.model.optimizer, False).rates
-            )
-        super().set_model(fit.model)
-        # Go first, so that a snapshot is safe before another callback backs up, swaps the weights
-        # or raises, and so that loggers see the rate.
-        fit.move_to_front(self)
-        self._processes = processes = Processes(fit.model)
+        options = self._options()
+        fit, have_begun = self._join_fit()
         # That thread depends on a process's other callbacks, and all must save at the same point.
-        self._batch_end_thread = None if processes.are_several else threading.get_ident()
-        self._writer = SnapshotWriter(
-            _of_trial(self._store, callbacks),
-            save_weights_only=options.save_weights_only,
-            output_kinds=options.output_kinds,
-        )
-        self._resume = Resume(fit, self._writer, options, before)
+        self._batch_end_thread = None if self._processes.are_several else threading.get_ident()
+        self._resume = Resume(fit, self._writer, options, self._before_restore)
         self._backups = Backups(
-            fit, have_begun, processes, self._after_execution, self._resume.backup_notes
+            fit, have_begun, self._processes, self._after_execution, self._resume.backup_notes
         )
         self._fit = fit
         fit.after_all("on_train_begin", lambda: self._after_restore(fit))
@@ -176,7 +123,7 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
             cycles.end_training()
         else:
             set_position(self.model.optimizer, None)
-        self._fit = self._cycles = None
+        self._forget_fit()
 
         def finish() -> None:
             with contextlib.closing(self._writer):
@@ -202,38 +149,19 @@ class SnapshotCheckpoint(keras.callbacks.Callback):
         if self._cycles:
             self._cycles.after_execution()
 
-    def _say(self, message: str) -> None:
-        if self.verbose and self._processes.is_chief:
-            below_progress_bar = "\n" if (self.params or {}).get("verbose") in (1, "auto") else ""
-            print(f"{below_progress_bar}{message}", flush=True)
-
     def _options(self) -> Options:
         return Options(**{one.name: getattr(self, one.name) for one in dataclasses.fields(Options)})
 
-    def _check_neighbours(
-        self, callbacks: list[keras.callbacks.Callback], options: Options
-    ) -> None:
-        if sum(isinstance(other, SnapshotCheckpoint) for other in callbacks) > 1:
-            raise ValueError("A fit can have only one SnapshotCheckpoint. Remove the others.")
+    def _forget_fit(self) -> None:
+        self._fit = self._cycles = None
+
+    def _check_neighbours(self, callbacks: list[keras.callbacks.Callback]) -> None:
+        super()._check_neighbours(callbacks)
         setters = (keras.callbacks.ReduceLROnPlateau, keras.callbacks.LearningRateScheduler)
         for other in callbacks:
-            backs_up = isinstance(other, keras.callbacks.BackupAndRestore)
-            if backs_up and other.delete_checkpoint and self._store.lies_in(other.backup_dir):
-                raise ValueError(
-                    f"BackupAndRestore deletes '{other.backup_dir}' when training ends, and with "
-                    f"it the snapshots in '{self._store}'. Give it a directory of its own."
-                )
-            if isinstance(other, setters) and options.save_at_steps is None:
+            if isinstance(other, setters) and self.save_at_steps is None:
                 raise ValueError(
                     f"{type(other).__name__} sets the learning rate, which SnapshotCheckpoint runs "
-                    "in cycles. Remove it, or pass `save_at_steps` to leave the rate alone."
+                    "in cycles. Use EnsembleCheckpoint, which leaves the rate alone, or pass "
+                    "`save_at_steps`."
                 )
-
-
-def _of_trial(store: RunDirectory, callbacks: list[keras.callbacks.Callback]) -> RunDirectory:
-    """`store`, or under KerasTuner an unused directory in it, named after the trial."""
-    trials = [other.trial for other in callbacks if type(other).__name__ == "TunerCallback"]
-    if not trials:
-        return store
-    names = (f"{trials[0].trial_id}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
-    return next(own for name in names if not (own := RunDirectory(store.shown(name))).names())

@@ -4,7 +4,7 @@ import builtins
 import contextlib
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import keras
@@ -70,6 +70,17 @@ class Processes:
         name, message = outcome["error"]
         raise getattr(builtins, name)(f"On the chief process: {message}")
 
+    def from_chief(self, values: list[Any], like: Sequence[keras.Variable]) -> list[Any]:
+        """The chief's `values` for the variables `like`. The other processes need have none."""
+        if not self.are_several:
+            return values
+        own = values if self.is_chief else [np.zeros(one.shape, one.dtype) for one in like]
+        if self._strategy is None:
+            return list(map(np.asarray, _multihost().broadcast_one_to_all(own)))
+        joined = (self._join_on_tensorflow(one.ravel().astype("float32")) for one in own)
+        pairs = zip(joined, own, strict=True)  # The chief's part comes first.
+        return [part[: one.size].reshape(one.shape).astype(one.dtype) for part, one in pairs]
+
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         """The scope in which variables that go with the model's are created."""
         return contextlib.nullcontext() if self._strategy is None else self._strategy.scope()
@@ -104,6 +115,13 @@ class Processes:
             lambda _: _tf().constant(next(parts, np.zeros(1, "float32")))
         )
         return self._strategy.gather(values, axis=0).numpy()
+
+
+def whole_batch(model: keras.Model, batch: Any) -> Any:
+    """A batch with the rows of every replica. All processes must call this."""
+    if _BACKEND == "tensorflow" and model.distribute_strategy.num_replicas_in_sync > 1:
+        return model.distribute_strategy.gather(batch, axis=0)
+    return _multihost().process_allgather(batch, tiled=True) if _spans_processes() else batch
 
 
 def readable_everywhere(outputs: Any) -> Any:

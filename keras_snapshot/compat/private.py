@@ -29,7 +29,7 @@ NAMES = {
     },
     "fit": {
         "keras.Model": "_initial_epoch",
-        "keras.Model.fit": "epoch_iterator",
+        "keras.Model.fit": "epoch_iterator _eval_epoch_iterator",
         "keras.src.trainers.epoch_iterator.EpochIterator": "_enumerate_iterator",
         "keras.Optimizer": "_iterations _learning_rate _trainable_variables "
         "_model_variables_moving_average",

@@ -26,6 +26,9 @@ class RunningFit:
         self._initial_epoch: int = names["initial_epoch"]
         self._list = names["callbacks"]  # In `set_model` this may still be the user's own.
         self.epochs: int = names["epochs"]
+        self.validates = names["validation_data"] is not None
+        self.batch_size: int | None = names["batch_size"]
+        self.validation_batch_size: int | None = names["validation_batch_size"] or self.batch_size
         self.steps_per_epoch: int | None = self._iterator.num_batches
         self.data_batches: int | None = self._iterator.data_adapter.num_batches
 
@@ -55,6 +58,15 @@ class RunningFit:
             return True
         return False
 
+    @property
+    def has_begun_validating(self) -> bool:
+        return getattr(self.model, "_eval_epoch_iterator", None) is not None
+
+    @property
+    def stacks_batches(self) -> bool:
+        """Whether the batches of an execution come as one item."""
+        return bool(_items_per_execution(self._iterator) < self._iterator.steps_per_execution)
+
     def is_same(self, other: "RunningFit") -> bool:
         return self._frame is other._frame
 
@@ -65,7 +77,7 @@ class RunningFit:
     def after_all(self, hook: str, task: Callable[[], None]) -> None:
         """From within `hook`, have `task` run once every callback has had that hook."""
 
-        def once(_: Any) -> None:
+        def once(*_: Any) -> None:
             if self.is_running():  # A `CallbackList` may outlast a fit that failed.
                 self._list.callbacks.remove(last)
                 task()

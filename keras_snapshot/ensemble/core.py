@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -81,6 +81,26 @@ class EnsembleCore:
 
     def temperature_of(self, output: Output) -> float:
         return self.temperatures.get(output.name, 1.0)
+
+    def set_temperature(self, temperature: Any) -> None:
+        """Take a user's `temperature` argument: one for each output with classes, or a dict."""
+        names = [
+            one.name
+            for one in (self.signature.outputs if self.signature else ())
+            if one.has_classes
+        ]
+        given = (
+            temperature
+            if isinstance(temperature, Mapping)
+            else dict.fromkeys(names or [""], temperature)
+        )
+        each = {name: arguments.non_negative("temperature", one) for name, one in given.items()}
+        self.temperatures = {name: one for name, one in each.items() if one != 1}
+        if not (all(each.values()) and set(self.temperatures) <= set(names)):
+            raise ValueError(
+                f"`temperature` must be above 0, and is for the outputs with classes: {names}. "
+                f"Received: {temperature!r}."
+            )
 
     def set_loss(self, loss: Any) -> None:
         """Outputs of unknown kind take theirs from `loss`."""

@@ -21,6 +21,7 @@ from keras_snapshot.ensemble import weight_sharing
 from keras_snapshot.scoring.signature import Output, Signature, with_kinds_of_loss
 from keras_snapshot.store.directory import MANIFEST, DamagedSnapshotError, RunDirectory
 from keras_snapshot.store.manifest import Manifest, ManifestError, short_name
+from keras_snapshot.store.shares import default_shares
 from keras_snapshot.utils import (
     arguments,
     comparing,
@@ -158,6 +159,14 @@ class LoadedRun:
     files: dict[str, str | None]  # Those that were asked for, with their checksums.
     members: dict[str, keras.Model] = dataclasses.field(default_factory=dict)  # By file.
     is_pooled: bool = False  # Whether they are of several runs. The manifest is the last one's.
+    shares: dict[str, float] = dataclasses.field(default_factory=dict)  # The run's own, by file.
+
+    @property
+    def temperatures(self) -> dict[str, float]:
+        """The run's own, which hold only for the very members that they were fitted to."""
+        run = self.manifest
+        is_whole = run and not self.is_pooled and len(self.members) == len(run.members)
+        return dict(run.selection.temperatures) if run and run.selection and is_whole else {}
 
     def of_members(self, entries: Sequence[Any] | None) -> list[Any] | None:
         """Of one entry for each file, those of the files that were loaded."""
@@ -280,7 +289,7 @@ def _listing(store: RunDirectory, last: int | None, skip_damaged: bool) -> Loade
         )
         manifest, checksums = None, dict.fromkeys(found)
     else:
-        checksums = {one.file: one.sha256 for one in run.snapshots}
+        checksums = {one.file: one.sha256 for one in run.members}
         if not checksums:
             due = f"reached step {run.plan.snapshot_steps[0]}" if run.plan else "saved any"
             raise ValueError(
@@ -290,7 +299,9 @@ def _listing(store: RunDirectory, last: int | None, skip_damaged: bool) -> Loade
     count = len(checksums) if last is None else arguments.whole_number("last", last)
     if count > len(checksums):
         raise ValueError(f"last={last}, but the run in '{store}' has {len(checksums)} snapshots.")
-    return LoadedRun(manifest, dict(list(checksums.items())[-count:]))
+    checksums = dict(list(checksums.items())[-count:])
+    shares = default_shares(manifest, list(checksums)) if manifest else [1.0] * count
+    return LoadedRun(manifest, checksums, shares=dict(zip(checksums, shares, strict=True)))
 
 
 def _load_members(
@@ -325,7 +336,12 @@ def _pooled(runs: list[LoadedRun]) -> LoadedRun:
     members = {
         file: weight_sharing.share_layers(member, newest) for file, member in members.items()
     }
-    return LoadedRun(runs[-1].manifest, checksums, members, is_pooled=True)
+    shares = {}
+    is_selected = any(run.manifest and run.manifest.selection for run in runs)
+    for run in runs:  # How many members a run has selected says nothing of its worth.
+        scale = (1 if is_selected else len(run.files)) / sum(run.shares.values())
+        shares.update({file: scale * share for file, share in run.shares.items()})
+    return LoadedRun(runs[-1].manifest, checksums, members, True, shares)
 
 
 def _load_weights(member: keras.Model, path: str, others: list[keras.Model]) -> None:

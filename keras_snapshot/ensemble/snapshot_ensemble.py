@@ -83,7 +83,8 @@ class SnapshotEnsemble(MemberModel):
         last: int | None = None,
         model: ModelSource | None = None,
         custom_objects: dict[str, Any] | None = None,
-        member_weights: Sequence[float] | None = None,
+        member_weights: Sequence[float] | str | None = None,
+        temperature: float | Mapping[str, float] | None = None,
         views: Sequence[keras.Layer | None] | None = None,
         output_kinds: Any = None,
         execution: str = "auto",
@@ -99,7 +100,10 @@ class SnapshotEnsemble(MemberModel):
                 unchanged, or a function that builds a new one at each call. Needed for a run saved
                 as weights alone, and for models that Keras cannot rebuild from a file.
             custom_objects: Custom layers, losses and metrics, by name.
-            member_weights: A weight for each snapshot that is loaded, oldest first.
+            member_weights: A weight for each snapshot that is loaded, oldest first, or `"equal"`
+                for the plain mean. By default they follow from what the run recorded.
+            temperature: For the outputs that have classes, or a dict by output name. By default it
+                is the run's own, if the members and their weights are too, and otherwise 1.
             views: A view for each snapshot that is loaded, oldest first.
             output_kinds: Overrules the kinds that the run recorded.
             execution: How the members are run.
@@ -121,17 +125,26 @@ class SnapshotEnsemble(MemberModel):
             ```
         """
         checked_execution(execution)
+        given = (
+            None
+            if isinstance(member_weights, str) and member_weights == "equal"
+            else member_weights
+        )
 
         def check_count(count: int) -> None:
-            checked_shares(member_weights, count)
+            checked_shares(given, count)
             checked_views(views, count)
 
         with keras.saving.custom_object_scope(custom_objects or {}):
             loader = MemberLoader(model, safe_mode)
             run = loading.load_runs(directory, loader, last, skip_damaged, check_count)
+            own = [run.shares[file] for file in run.files]
+            shares = run.of_members(
+                own if member_weights is None else checked_shares(given, len(own))
+            )
             ensemble = cls(
                 PreparedMembers(run.members.values()),
-                member_weights=run.of_members(checked_shares(member_weights, len(run.files))),
+                member_weights=shares if member_weights is not None or any(shares or ()) else None,
                 views=run.of_members(views),
                 output_kinds=output_kinds,
                 execution=execution,
@@ -145,6 +158,10 @@ class SnapshotEnsemble(MemberModel):
                     core.signature = loading.with_mended_kinds(
                         core.signature, core.newest, core.loss
                     )
+        if temperature is not None:
+            core.set_temperature(temperature)
+        elif member_weights is None and output_kinds is None:
+            core.temperatures = run.temperatures
         return ensemble
 
     @classmethod

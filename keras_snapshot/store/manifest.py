@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import math
 import re
 from typing import Any, Literal, Self, TypeAlias
 
@@ -21,6 +22,7 @@ FILE_NAME = re.compile(
     r"snapshot-(?P<cycle>\d+)-(?P<run_id>[0-9a-f]+)-[0-9a-f]+\.(keras|weights\.h5)", re.ASCII
 )
 
+Kind: TypeAlias = Literal["mean", "epoch", "cycle", "last", "start"]
 Status: TypeAlias = Literal["running", "stopped", "finished"]
 
 
@@ -53,11 +55,25 @@ class Snapshot:
     metrics: dict[str, float | None]
     ends_cycle: bool = True  # If not, `fit` ended there, and a resume replaces it.
     settings: Settings | None = None  # Those that differ from the run's.
+    # These are for a run that has a `Selection`.
+    weight: float | None = None  # If it is 0, the snapshot is kept only for a resume.
+    kind: Kind | None = None
+    round: int = 0
 
     def __post_init__(self) -> None:
         # The name is later opened and deleted, so it must not lead out of the directory.
         if not FILE_NAME.fullmatch(self.file):
             raise ValueError(f"{self.file!r} is not the name of a snapshot file")
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """How `EnsembleCheckpoint` came by its members. Without validation data there are no scores."""
+
+    monitor: str | None = None
+    score: float | None = None
+    model_score: float | None = None  # That of the user's own model.
+    temperatures: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -78,6 +94,7 @@ class Manifest:
     settings: Settings | None = None  # After the first step.
     checkpoints: list[int] | None = None  # Fingerprints of other weights that it has had.
     has_extra_steps: bool = False  # If so, the count does not tell the epoch.
+    selection: Selection | None = None
 
     @classmethod
     def new(cls, run_id: str, seed: int, plan: Plan | None, objectives: dict[str, Any]) -> Self:
@@ -98,6 +115,11 @@ class Manifest:
         return self.cycles_before + len(self.plan.snapshot_steps)
 
     @property
+    def members(self) -> list[Snapshot]:
+        """The snapshots that its ensemble is made of."""
+        return [one for one in self.snapshots if one.weight != 0]
+
+    @property
     def snapshots_of_plan(self) -> list[Snapshot]:
         """Those at the ends of its cycles."""
         return [one for one in self.snapshots if one.cycle > self.cycles_before and one.ends_cycle]
@@ -110,7 +132,7 @@ class Manifest:
     def has_had(self, fingerprint: int) -> bool:
         """Whether the run's model has had the weights with this fingerprint."""
         return fingerprint in [
-            *(one.fingerprint for one in self.snapshots),
+            *(one.fingerprint for one in self.snapshots if one.kind != "start"),
             *(self.checkpoints or ()),
         ]
 
@@ -119,6 +141,8 @@ class Manifest:
 
         `names` are the files in the directory.
         """
+        if self.selection:  # Its members go together, or not at all.
+            return self
         newer = copy if len(copy.earlier_plans) > len(self.earlier_plans) else self
         by_cycle = {one.cycle: one for one in self.snapshots}
         for one in copy.snapshots:
@@ -182,6 +206,10 @@ class Manifest:
             raise ValueError("its snapshots are not those of its plan, once each and in order")
         if len({snapshot.file for snapshot in self.snapshots}) < len(self.snapshots):
             raise ValueError("it lists a file twice")
+        if selection := self.selection:
+            numbers = [*(one.weight for one in self.members), *selection.temperatures.values()]
+            if not all(0 < (number or 0) < math.inf for number in numbers):
+                raise ValueError("a weight or a temperature is not a number above 0")
         if self.signature is not None:
             check_kinds([output.kind for output in Signature.from_json(self.signature).outputs])
         for settings in (self.settings, *(one.settings for one in self.snapshots)):

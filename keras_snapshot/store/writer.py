@@ -19,11 +19,23 @@ from keras_snapshot.compat.distribution import Processes
 from keras_snapshot.scoring.signature import check_kinds
 from keras_snapshot.store.directory import MANIFEST, RunDirectory, sha256
 from keras_snapshot.store.locks import Lock
-from keras_snapshot.store.manifest import MAX_CHECKPOINTS, Manifest, Plan, Snapshot, Status
+from keras_snapshot.store.manifest import (
+    MAX_CHECKPOINTS,
+    Manifest,
+    Plan,
+    Selection,
+    Snapshot,
+    Status,
+)
 from keras_snapshot.store.model_saver import ModelSaver
 from keras_snapshot.utils import arguments, comparing, copying, objectives, settings
 from keras_snapshot.utils.arguments import MAX_SNAPSHOTS
 from keras_snapshot.utils.comparing import Inspection
+
+_NOT_SAVED = (
+    "A snapshot could not be saved in '{}'. The earlier ones are whole. Mend the cause, and resume "
+    "the run."
+)
 
 
 class SnapshotWriter:
@@ -302,22 +314,38 @@ class SnapshotWriter:
         kept = [one for one in manifest.snapshots if one.cycle < cycle and one.ends_cycle]
 
         def add() -> dict[str, Any]:
-            snapshot = Snapshot(
-                cycle=cycle,
-                step=step,
-                epoch=epoch,
-                file=manifest.file_name(cycle, self.saver.weights_only),
-                sha256="",  # Known once the file is written.
-                fingerprint=found.fingerprint,
-                metrics=_scalars(metrics),
-                ends_cycle=ends_cycle,
-                settings=settings.changes(manifest.settings or {}, settings.of(model)) or None,
+            written = self.write_file(model, cycle, step, epoch, found.fingerprint)
+            snapshot = dataclasses.replace(
+                written, metrics=_scalars(metrics), ends_cycle=ends_cycle
             )
-            return vars(self._publish(model, snapshot, kept))
+            self.list_only([*kept, snapshot])
+            return vars(snapshot)
 
         added = Snapshot(**self.processes.on_chief(add, reads=model.variables))
         manifest.snapshots = [*kept, added]  # On the other processes too.
         return added
+
+    def write_file(
+        self, model: keras.Model, number: int, step: int, epoch: int | None, fingerprint: int
+    ) -> Snapshot:
+        """On the chief, write a snapshot that the manifest does not list yet."""
+        file = self._run.file_name(number, self.saver.weights_only)
+        changed = settings.changes(self._run.settings or {}, settings.of(model)) or None
+        checksum = self._write_model(model, file)
+        return Snapshot(number, step, epoch, file, checksum, fingerprint, {}, settings=changed)
+
+    def list_only(self, snapshots: list[Snapshot], selection: Selection | None = None) -> None:
+        """On the chief, make these the run's snapshots, and then delete the files of the others."""
+        manifest, before = self._run, (self._run.snapshots, self._run.selection)
+        manifest.snapshots, manifest.selection = sorted(snapshots, key=lambda s: s.cycle), selection
+        try:
+            self._write()
+        except BaseException as error:
+            manifest.snapshots, manifest.selection = before
+            error.add_note(_NOT_SAVED.format(self.directory))
+            raise
+        for file in {one.file for one in before[0]} - {one.file for one in snapshots}:
+            self.directory.remove(file)
 
     def repair(self, model: keras.Model) -> None:
         """Save again a snapshot whose file is lost, if `model` has its very weights."""
@@ -330,8 +358,12 @@ class SnapshotWriter:
         self.begin(model, repairing=lost.cycle)
         name = manifest.file_name(lost.cycle, lost.file.endswith(".weights.h5"))
         others = [one for one in manifest.snapshots if one != lost]
-        again = dataclasses.replace(lost, file=name)
-        self.processes.on_chief(lambda: vars(self._publish(model, again, others)), model.variables)
+
+        def save_again() -> None:
+            again = dataclasses.replace(lost, file=name, sha256=self._write_model(model, name))
+            self.list_only([*others, again])
+
+        self.processes.on_chief(save_again, model.variables)
 
     def inspect(self, model: keras.Model, with_digest: bool = False) -> Inspection:
         read = functools.partial(comparing.inspect_weights, model, with_digest)
@@ -386,8 +418,10 @@ class SnapshotWriter:
         )
 
     def _go_on_with(self, earlier: Manifest) -> None:
-        if not self._resume or earlier.plan:
-            raise self.occupied(advice="" if earlier.plan else " To add to them, pass resume=True.")
+        if earlier.plan or earlier.selection:
+            raise self.occupied()
+        if not self._resume:
+            raise self.occupied(advice=" To add to them, pass resume=True.")
         if (before := earlier.snapshots[-1].file.endswith(".h5")) != self._weights_only:
             raise ValueError(
                 f"The run in '{self.directory}' has save_weights_only={before}. To resume it, pass "
@@ -409,26 +443,16 @@ class SnapshotWriter:
             self.directory.check_writable()
             self._lock = Lock(self.directory, self._is_needed)
 
-    def _publish(self, model: keras.Model, snapshot: Snapshot, others: list[Snapshot]) -> Snapshot:
-        """Write the snapshot's file, list it beside `others`, and delete the files of the rest."""
-        manifest, before = self._run, self._run.snapshots
+    def _write_model(self, model: keras.Model, file: str) -> str:
+        """Return the file's checksum."""
         try:
-            with self.directory.publishing(snapshot.file) as draft, self.saving():
+            with self.directory.publishing(file) as draft, self.saving():
                 self.saver.save(model, str(draft))
-                snapshot = dataclasses.replace(snapshot, sha256=sha256(draft))
                 self._check_unchanged()
-            manifest.snapshots = sorted([*others, snapshot], key=lambda one: one.cycle)
-            self._write()
+                return sha256(draft)
         except BaseException as error:
-            manifest.snapshots = before
-            error.add_note(
-                f"Snapshot {snapshot.cycle} could not be saved in '{self.directory}'. The earlier "
-                "ones are whole. Mend the cause, and resume the run."
-            )
+            error.add_note(_NOT_SAVED.format(self.directory))
             raise
-        for file in {one.file for one in before} - {one.file for one in manifest.snapshots}:
-            self.directory.remove(file)
-        return snapshot
 
     def _write(self, status: Status = "running") -> None:
         self._run.status = "finished" if self._run.has_met_plan else status

@@ -46,7 +46,7 @@ def read_batches(
         batch_size = arguments.whole_number("batch_size", batch_size)
     if steps is not None:
         steps = arguments.whole_number("steps", steps)
-    elif _is_endless(x):
+    elif is_endless(x):
         raise ValueError("The data repeats without end. Pass `steps`: how many batches to read.")
     y, sample_weight, shuffle = as_array(y), as_array(sample_weight), shuffle and are_arrays(x)
     if y is None and sample_weight is not None:  # Keras would drop the weights.
@@ -95,7 +95,7 @@ def _with_progress(batches: Iterable[Batch], total: int | None, verbose: Any) ->
         bar.update(count, finalize=True)
 
 
-def _is_endless(x: Any) -> bool:
+def is_endless(x: Any) -> bool:
     if isinstance(x, keras.utils.PyDataset):
         return x.num_batches is None
     cardinality = getattr(type(x), "cardinality", None)

@@ -1,0 +1,148 @@
+"""The sets of weights that may become members: a bounded number, spread over the run."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import keras
+import numpy as np
+
+from keras_snapshot.compat import layer_utils
+from keras_snapshot.compat.evaluation import on_host
+from keras_snapshot.scoring.search import Score
+from keras_snapshot.scoring.validation import Outcome, Weights
+from keras_snapshot.store.manifest import Kind, Snapshot
+from keras_snapshot.utils import lora
+
+NUM_WINDOWS = 7
+
+_OF_EACH_EARLIER_ROUND = 2
+_LEAST_OF_ROUND = 3
+_WEIGHT_OF_SCORE = 3  # A score worse by a third counts as a gap that is e times smaller.
+
+
+@dataclasses.dataclass(eq=False)
+class Candidate:
+    number: int
+    kind: Kind
+    weights: Weights
+    step: int
+    epoch: int
+    round: int
+    score: Score | None = None  # That of the epochs around it, or under `restart` its own.
+    measured: Score | None = None  # Its own, once it has been run.
+    loss_before: float = math.inf  # For a window, the training loss of the epoch before it.
+    outcome: Outcome | None = None
+    snapshot: Snapshot | None = None  # While it is in the directory.
+
+    @property
+    def rank(self) -> Score:
+        return self.score or (math.inf, math.inf)
+
+
+def changing_weights(model: keras.Model) -> list[keras.Variable]:
+    """The weights that training may change: all but those of frozen layers."""
+    fixed = {id(adapter.base) for adapter in lora.adapters(model)}
+    for layer in layer_utils.all_layers(model):
+        fixed.update(map(id, () if layer.trainable else layer_utils.own_weights(layer)))
+    return [weight for weight in model.weights if weight.trainable or id(weight) not in fixed]
+
+
+def read(variables: list[keras.Variable]) -> Weights:
+    return {id(variable): on_host(variable) for variable in variables}
+
+
+class RunningMean:
+    """The mean of the weights that are added to it. Of integers, the latest."""
+
+    def __init__(self, variables: list[keras.Variable]) -> None:
+        self._variables, self.total = variables, 0.0
+        self._sums: Weights = {}
+
+    def add(self, weights: Weights, share: float = 1) -> None:
+        for variable in self._variables:
+            key, value = id(variable), weights[id(variable)]
+            if not keras.backend.is_float_dtype(variable.dtype):
+                self._sums[key] = value
+            elif self.total:
+                self._sums[key] += value if share == 1 else share * value
+            else:  # Double precision gives a constant back exactly.
+                is_wide = not variable.trainable or variable.dtype == "float64"
+                self._sums[key] = np.array(share * value.astype(float if is_wide else np.float32))
+        self.total += share
+
+    def take(self) -> Weights:
+        """The mean, after which this is empty again."""
+        sums, total, self._sums, self.total = self._sums, self.total, {}, 0
+        for variable in self._variables:
+            if keras.backend.is_float_dtype(variable.dtype):
+                sums[id(variable)] /= total
+                sums[id(variable)] = sums[id(variable)].astype(variable.dtype, copy=False)
+        return sums
+
+
+class Pool:
+    """The candidates that are still worth their memory.
+
+    Attributes:
+        windows: Means over windows of the round under way, oldest first.
+        others: The ends of cycles, and the best of earlier rounds.
+        loaded: What an earlier `fit` left in the directory.
+        best: The raw weights of the best epoch.
+    """
+
+    def __init__(self, max_members: int) -> None:
+        self._max_windows = max(NUM_WINDOWS, max_members + 2)
+        self._max_others = self._max_windows - 1
+        self.capacity = self._max_windows + self._max_others + 2
+        self.windows: list[Candidate] = []
+        self.others: list[Candidate] = []
+        self.loaded: list[Candidate] = []
+        self.best: Candidate | None = None
+
+    def __iter__(self) -> Iterator[Candidate]:
+        """The likeliest members first."""
+        yield from [self.best] if self.best else []
+        yield from [
+            *self.loaded,
+            *sorted([*self.windows[::-1], *self.others], key=lambda c: c.rank),
+        ]
+
+    def add_window(self, window: Candidate) -> None:
+        self.windows.append(window)
+        self.thin(max(self._max_windows - len(self.others), _LEAST_OF_ROUND))
+
+    def add_other(self, candidate: Candidate) -> None:
+        """Where there is no room, the worst of the round that has the most makes way."""
+        if len(self.others) >= self._max_others:
+            rounds = [one.round for one in self.others]
+            self.others.remove(max(self.others, key=lambda c: (rounds.count(c.round), c.rank)))
+        self.others.append(candidate)
+
+    def end_round(self) -> None:
+        for window in sorted(self.windows, key=lambda one: one.rank)[:_OF_EACH_EARLIER_ROUND]:
+            self.add_other(window)
+        self.windows = []
+
+    def thin(self, count: int) -> None:
+        """Drop windows that lie close to others and score badly, never the newest or the best."""
+        windows = self.windows
+        while len(windows) > count:
+            best = min(windows, key=lambda one: one.rank)
+            steps = [
+                windows[0].step - (windows[1].step - windows[0].step),
+                *(w.step for w in windows),
+            ]
+            worths = {
+                window: math.log(max(after - before, 1)) - _WEIGHT_OF_SCORE * _excess(window, best)
+                for window, before, after in zip(windows, steps, steps[2:], strict=False)
+                if window is not best
+            }
+            windows.remove(min(worths, key=worths.__getitem__))
+
+
+def _excess(candidate: Candidate, best: Candidate) -> float:
+    """By what share its loss is above that of `best`."""
+    if not (candidate.score and best.score and math.isfinite(best.score[1])):
+        return 0.0
+    return (candidate.score[1] - best.score[1]) / (abs(best.score[1]) or 1)

@@ -1,0 +1,62 @@
+"""Starting a further round within one `fit`, as a separate run of the script would begin."""
+
+from typing import Any
+
+import keras
+
+from keras_snapshot.callbacks import reinitialize
+from keras_snapshot.callbacks.progress import Progress
+from keras_snapshot.compat import trainer_utils
+from keras_snapshot.schedules import float_rates
+from keras_snapshot.utils import copying, optimizers
+from keras_snapshot.utils.trials import random_state_kept
+
+_JUDGES = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau)
+
+
+def check(model: keras.Model, callbacks: list[keras.callbacks.Callback], validates: bool) -> None:
+    if not validates:
+        raise ValueError(
+            "`restart` needs validation data, to tell when a round has stopped gaining. Pass "
+            "`validation_split` or `validation_data` to fit()."
+        )
+    by_epoch = any(isinstance(one, keras.callbacks.LearningRateScheduler) for one in callbacks)
+    if by_epoch or len(float_rates(model.optimizer)) < len(optimizers.leaves(model.optimizer)):
+        raise ValueError(
+            "`restart` needs a float learning rate: a schedule would give later rounds what is "
+            "left of it. Pass the schedule's peak to the optimizer, or leave `restart` out."
+        )
+
+
+def begin_round(
+    model: keras.Model,
+    callbacks: list[keras.callbacks.Callback],
+    progress: Progress,
+    first_weights: list[tuple[keras.Variable, Any]],
+    choice: reinitialize.Choice,
+    seed: int,
+) -> None:
+    progress.begin_round()
+    copying.set_weights(model, first_weights)
+    reinitialize.redraw(model, choice, seed, progress.round)
+    if first_weights:
+        with random_state_kept():
+            optimizers.forget(model.optimizer, model.trainable_weights)
+    # Adam's first steps would be several times too long, if its count said that it had warmed up.
+    progress.steps_before += (seen := optimizers.batches_seen(model.optimizer))
+    add_to_count(model.optimizer, -seen)
+    for variable, rate in zip(float_rates(model.optimizer), progress.rates, strict=True):
+        variable.assign(rate)
+    for judge in (one for one in callbacks if isinstance(one, _JUDGES)):
+        judge.on_train_begin()
+
+
+def add_to_count(optimizer: keras.Optimizer, batches: int) -> None:
+    for counter in map(trainer_utils.batch_counter, optimizers.leaves(optimizer)):
+        counter.assign(max(int(counter.numpy()) + batches, 0))
+
+
+def has_stopped_early(callbacks: list[keras.callbacks.Callback], epoch: int) -> bool:
+    """Whether an `EarlyStopping` has asked to stop after `epoch`."""
+    stoppers = (one for one in callbacks if isinstance(one, keras.callbacks.EarlyStopping))
+    return any(one.stopped_epoch == epoch > 0 for one in stoppers)

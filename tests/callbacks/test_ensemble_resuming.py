@@ -1,0 +1,91 @@
+"""`EnsembleCheckpoint` goes on with its own run, and leaves any other alone."""
+
+import keras
+import pytest
+from keras import callbacks
+
+import keras_snapshot as ks
+from keras_snapshot.__main__ import describe_run
+from keras_snapshot.store.directory import RunDirectory
+from tests.helpers import (
+    CrashError,
+    assert_close,
+    checkpoint,
+    crash_after,
+    fit_noisy,
+    keeper,
+    manifest,
+    noisy_model,
+    saved,
+)
+
+
+@pytest.mark.parametrize(("save_freq", "restart"), [("epoch", "all"), (3, None)])
+def test_a_restored_run_ends_with_the_weights_of_an_unbroken_one(run, tmp_path, save_freq, restart):
+    def script(directory, *others):
+        keras.utils.set_random_seed(0)
+        backup = callbacks.BackupAndRestore(tmp_path / "backup", save_freq)
+        ours = keeper(directory, restart=restart, overwrite=True)
+        return fit_noisy(noisy_model(keras.optimizers.Adam(0.2)), 9, backup, ours, *others)
+
+    unbroken = script(tmp_path / "unbroken")
+    with pytest.raises(CrashError):
+        script(run, crash_after(28))
+    before = manifest(run)
+    resumed = script(run)
+    assert resumed.history["val_loss"] == unbroken.history["val_loss"][5:]
+    assert_close(resumed.model.get_weights(), unbroken.model.get_weights(), atol=0)
+    assert (manifest(run)["run_id"], manifest(run)["status"]) == (before["run_id"], "finished")
+    assert manifest(run)["selection"]["score"] <= min(unbroken.history["val_loss"])
+
+
+def test_a_further_fit_of_the_same_model_adds_to_the_run(run):
+    fit_noisy(model := noisy_model(), 5, keeper(run))
+    before = manifest(run)
+    model.compile(keras.optimizers.SGD(50.0), "sparse_categorical_crossentropy")  # Which ruins it.
+    fit_noisy(model, 2, keeper(run))
+    assert manifest(run)["run_id"] == before["run_id"]
+    assert manifest(run)["selection"]["score"] <= before["selection"]["score"] + 1e-6
+    assert f"{saved(run, 'weight')[0]:.3g}" in describe_run(RunDirectory(run)).splitlines()[3]
+
+
+def test_a_checkpoint_of_the_run_resumes_it_and_another_model_does_not(run, tmp_path):
+    path = tmp_path / "last.keras"
+    with pytest.raises(CrashError):
+        fit_noisy(noisy_model(), 5, keeper(run), callbacks.ModelCheckpoint(path), crash_after(12))
+    before = manifest(run)
+    with pytest.raises(ValueError, match=r"cannot resume.*never saved"):
+        fit_noisy(noisy_model(), 5, keeper(run, overwrite=True), initial_epoch=2)
+    assert manifest(run) == before
+    fit_noisy(keras.saving.load_model(path), 5, keeper(run), initial_epoch=2)
+    assert manifest(run)["run_id"] == before["run_id"]
+
+
+def test_another_run_needs_overwrite(run):
+    fit_noisy(noisy_model(), 2, keeper(run))
+    before = manifest(run)
+    for other in (keeper(run), checkpoint(run, 2)):
+        with pytest.raises(ValueError, match=r"another run.*overwrite=True"):
+            fit_noisy(noisy_model(), 2, other)
+    with pytest.raises(ValueError, match="another run"), ks.SnapshotWriter(run, resume=True):
+        pass
+    assert manifest(run) == before
+    fit_noisy(noisy_model(), 2, keeper(run, overwrite=True))
+    assert not list(run.glob(f"*{before['run_id']}*"))
+
+
+def test_the_lock_is_held_while_it_trains(run):
+    def intrude(epoch, logs):
+        with pytest.raises(BlockingIOError), ks.SnapshotWriter(run, overwrite=True):
+            pass
+
+    fit_noisy(noisy_model(), 1, keeper(run), callbacks.LambdaCallback(on_epoch_end=intrude))
+    assert not (run / ".lock").exists()
+
+
+def test_a_bucket_holds_a_run_of_weights_alone(tmp_path):
+    url, model = f"memory://{tmp_path.name}/run", noisy_model()
+    for _ in range(2):
+        fit_noisy(model, 3, keeper(url, save_weights_only=True))
+    ensemble = ks.SnapshotEnsemble.from_directory(url, model=model)
+    assert len(RunDirectory(url).names()) == len(ensemble.members) + 1

@@ -1,0 +1,108 @@
+"""`restart` spends what is left of the epochs on further rounds."""
+
+import keras
+import numpy as np
+import pytest
+from keras import callbacks
+
+import keras_snapshot as ks
+from tests.helpers import (
+    CrashError,
+    assert_close,
+    crash_after,
+    distance,
+    drive,
+    fit_noisy,
+    keeper,
+    noisy,
+    noisy_model,
+    odometer,
+    ones,
+    saved,
+)
+
+BACKWARDS = {"validation_data": (ones(200), -ones(200)), "validation_batch_size": 200}
+
+
+def distances(model, epochs, *others, **options):
+    """At the end of each epoch. Training takes the odometer ever further from the best."""
+    found = []
+    note = callbacks.LambdaCallback(on_epoch_end=lambda *_: found.append(round(distance(model), 4)))
+    drive(model, 2, epochs, *others, note, **{**BACKWARDS, **options})
+    return found
+
+
+def test_a_round_ends_after_two_epochs_without_gain_and_the_best_weights_stay(run):
+    model = odometer(1.0)
+    assert distances(model, 8, keeper(run, restart="all")) == [2, 4, 6, 2, 4, 6, 2, 4]
+    assert distance(model) == 1.5  # The mean of a round's first two steps.
+    assert int(model.optimizer.iterations.numpy()) == 16
+
+
+def test_a_round_that_still_gains_goes_on(run):
+    forwards = (ones(200), ones(200))
+    found = distances(odometer(1.0), 6, keeper(run, restart="all"), validation_data=forwards)
+    assert found == [2, 4, 6, 8, 10, 12]
+
+
+def test_each_round_has_the_first_rate_and_a_new_optimizer(run):
+    plateau = callbacks.ReduceLROnPlateau(factor=0.5, patience=1)
+    found = distances(odometer(keras.optimizers.Adam(1.0)), 6, plateau, keeper(run, restart="all"))
+    assert found == pytest.approx([2, 4, 5, 2, 4, 5], abs=1e-3)
+
+
+def test_early_stopping_ends_a_round_and_not_the_fit(run):
+    stopper = callbacks.EarlyStopping(patience=1, restore_best_weights=True)
+    assert distances(odometer(1.0), 6, stopper, keeper(run, restart="all")) == [2, 4] * 3
+
+
+def test_other_layers_return_to_their_first_weights_also_after_a_resume(run, tmp_path):
+    def script(seed, *others):
+        keras.utils.set_random_seed(seed)
+        model, starts = noisy_model(keras.optimizers.Adam(0.2)), []
+
+        def note(batch, logs):
+            if int(watcher.model.optimizer.iterations.numpy()) == 0:
+                starts.append(model.get_weights())
+
+        watcher = callbacks.LambdaCallback(on_train_batch_begin=note)
+        backup = callbacks.BackupAndRestore(tmp_path / "backup")
+        first.append(model.get_weights())
+        fit_noisy(model, 16, backup, keeper(run, restart=1), watcher, *others, rows=40)
+        return starts
+
+    first = []
+    with pytest.raises(CrashError):
+        script(0, crash_after(3))
+    starts = script(1)
+    assert len(starts) > 1
+    for weights in starts:
+        assert_close(weights[:2], first[0][:2], atol=0)
+        assert not np.allclose(weights[2], first[0][2])
+    assert not np.allclose(starts[0][2], starts[1][2])
+    assert "start" not in [
+        one["kind"] for one in ks.SnapshotEnsemble.from_directory(run).run["snapshots"]
+    ]
+
+
+def test_rounds_pool_into_a_better_ensemble_than_the_best_of_them(run):
+    model, data = noisy_model(keras.optimizers.Adam(0.1)), noisy(1000, seed=1)
+    fit_noisy(model, 30, keeper(run, restart="all"), rows=60)
+    assert len(set(saved(run, "round"))) > 1
+    ensemble = ks.SnapshotEnsemble.from_directory(run)
+    own, found = (one.evaluate(*data, batch_size=500, verbose=0) for one in (model, ensemble))
+    assert found < own
+
+
+@pytest.mark.parametrize(
+    ("rate", "others", "options", "message"),
+    [
+        (keras.optimizers.schedules.CosineDecay(0.1, 9), [], BACKWARDS, "float learning rate"),
+        (0.1, [callbacks.LearningRateScheduler(lambda _: 0.1)], BACKWARDS, "float learning rate"),
+        (0.1, [], {}, "needs validation data"),
+    ],
+)
+def test_what_restarts_need_is_checked_before_the_first_step(run, rate, others, options, message):
+    with pytest.raises(ValueError, match=message):
+        drive(model := odometer(rate), 2, 4, keeper(run, restart="all"), *others, **options)
+    assert distance(model) == 0
