@@ -60,5 +60,5 @@ def train(data, folder):
     optimizer = keras.optimizers.SGD(0.1, momentum=0.9, nesterov=True, weight_decay=0.01)
     model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
     backup = keras.callbacks.BackupAndRestore(folder / "backup", delete_checkpoint=False)
-    callbacks = [backup, ks.SnapshotCheckpoint(folder / "run")]
+    callbacks = [backup, ks.SnapshotCheckpoint(folder / "run", member_weights="equal")]
     model.fit(Augmented(*data), epochs=EPOCHS, shuffle=False, verbose=2, callbacks=callbacks)

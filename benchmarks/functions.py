@@ -70,7 +70,7 @@ def tasks(count, folder):
         compiled(optimizer).fit(*training, callbacks=list(callbacks), **quiet)
 
     yield "plain `fit`", lambda: fit("adam")
-    snapshots = ks.SnapshotCheckpoint(folder / "run", verbose=0)
+    snapshots = ks.SnapshotCheckpoint(folder / "run", verbose=0, member_weights="equal")
     yield "with `SnapshotCheckpoint`", lambda: fit("adam", snapshots)
     yield "with `LossVariation`", lambda: fit("adam", ks.LossVariation())
     yield "with `RolloffSGD`", lambda: fit(ks.RolloffSGD(0.01), ks.LossVariation())
@@ -109,7 +109,7 @@ def tasks(count, folder):
         )
 
     yield "A subclass with its own loss: plain `fit`", fit_custom
-    snapshots = ks.SnapshotCheckpoint(folder / "custom", verbose=0)
+    snapshots = ks.SnapshotCheckpoint(folder / "custom", verbose=0, member_weights="equal")
     yield "with `SnapshotCheckpoint`, which tries both", lambda: fit_custom(snapshots)
     yield "its `from_directory`", load_custom
     custom = load_custom()

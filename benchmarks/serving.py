@@ -62,7 +62,7 @@ def short_run(build, folder, count=5):
     """A run of one step for each snapshot, since times do not depend on the weights."""
     model, run = build(), Path(tempfile.mkdtemp(dir=folder))
     model.compile(keras.optimizers.SGD(1e-3), "sparse_categorical_crossentropy")
-    callback = ks.SnapshotCheckpoint(run, count, verbose=0)
+    callback = ks.SnapshotCheckpoint(run, count, verbose=0, member_weights="equal")
     model.fit(rows_for(model, count), np.zeros(count), 1, verbose=0, callbacks=[callback])
     return run
 

@@ -1,4 +1,4 @@
-"""Train once on scikit-learn's digits, compare the snapshots with their ensemble, and export it."""
+"""Train once on scikit-learn's digits, compare the model with its ensemble, and export that."""
 
 import argparse
 import importlib.util
@@ -34,14 +34,15 @@ model = keras.Sequential(
 model.compile(
     keras.optimizers.SGD(0.2, momentum=0.9), "sparse_categorical_crossentropy", metrics=["accuracy"]
 )
-snapshots = ks.SnapshotCheckpoint(options.out / "run", num_snapshots=5, overwrite=True)
-model.fit(x_train, y_train, epochs=options.epochs, callbacks=[snapshots], verbose=0)
+best = ks.EnsembleCheckpoint(options.out / "run", overwrite=True)
+model.fit(
+    x_train, y_train, epochs=options.epochs, validation_split=0.3, callbacks=[best], verbose=0
+)
 
 ensemble = ks.SnapshotEnsemble.from_directory(options.out / "run")
-for number, probabilities in enumerate(ensemble.predict_members(x_test, verbose=0), 1):
-    print(f"Member {number} accuracy: {(probabilities.argmax(axis=1) == y_test).mean():.4f}")
-loss, accuracy = ensemble.evaluate(x_test, y_test, verbose=0)
-print(f"Ensemble accuracy: {accuracy:.4f}")
+for name, each in [("Your model", model), ("Ensemble", ensemble)]:
+    loss, accuracy = each.evaluate(x_test, y_test, verbose=0)
+    print(f"{name + ':':12}test loss {loss:.4f}, accuracy {accuracy:.4f}")
 
 if keras.backend.backend() != "torch" and importlib.util.find_spec("tensorflow"):
     ensemble.export(options.out / "serving", verbose=False)

@@ -95,7 +95,7 @@ def main():
     )
     model.fit(train, epochs=options.epochs, shuffle=False, callbacks=[snapshots], verbose=2)
 
-    ensemble = ks.SnapshotEnsemble.from_directory(out / "run")
+    ensemble = ks.SnapshotEnsemble.from_directory(out / "run", member_weights="equal")
     print(f"Last snapshot accuracy on {test_split}: {model.evaluate(test, verbose=0)[1]:.4f}")
     print(f"Ensemble accuracy on {test_split}: {ensemble.evaluate(test, verbose=0)[1]:.4f}")
     ensemble.export(out / "serving", verbose=False)

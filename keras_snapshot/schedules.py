@@ -287,7 +287,7 @@ class InstalledRate:
         if self._is_running():
             raise ValueError(
                 "The learning rate cannot be set while SnapshotCheckpoint runs it in cycles. "
-                "Remove the callback that sets it, or pass `save_at_steps` to leave the rate alone."
+                "Use EnsembleCheckpoint, which leaves the rate alone, or pass `save_at_steps`."
             )
         self.variable.assign(rate)
 
@@ -334,15 +334,15 @@ def float_rates(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return [one for one in own if isinstance(one, keras.Variable)]
 
 
-def cycle_ends(rate: Any, last: int) -> list[int] | None:
-    """The counts of batches, up to `last`, at which the cycles of `rate` end, if it has any."""
+def cycle_ends(rate: Any) -> list[int] | None:
+    """The counts of batches at which the cycles of `rate` end, if it has any."""
     if isinstance(rate, CyclicSchedule):
-        return [end for end in rate.cycle_ends if end <= last]
+        return list(rate.cycle_ends)
     if type(rate).__call__ is not keras.optimizers.schedules.CosineDecayRestarts.__call__:
         return None
     config = rate.get_config()
     ends, end, length = list[int](), 0.0, float(config["first_decay_steps"])
-    while length >= 1 and end + length <= last + 1e-6 and len(ends) < MAX_SNAPSHOTS:
+    while length >= 1 and end + length <= arguments.MAX_STEP and len(ends) < MAX_SNAPSHOTS:
         end, length = end + length, length * config["t_mul"]
         # Keras works in float32, which on a long run may restart some steps early.
         ends.append(math.ceil(end - 1e-6) - int(end * _FLOAT32_ERROR))

@@ -84,7 +84,8 @@ def assert_snapshots(run, rates, steps, first_step=0):
 
 
 def checkpoint(run, *args, **options):
-    return ks.SnapshotCheckpoint(run, *args, **{"verbose": 0, **options})
+    """With the plain mean, in which every snapshot shows."""
+    return ks.SnapshotCheckpoint(run, *args, **{"verbose": 0, "member_weights": "equal", **options})
 
 
 class CrashError(Exception):

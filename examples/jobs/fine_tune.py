@@ -23,7 +23,9 @@ def main():
     for stage, rate in [("head", 1e-2), ("whole", 1e-3)]:
         model.backbone.trainable = stage == "whole"
         model.compile(keras.optimizers.Adam(rate))
-        snapshots = ks.SnapshotCheckpoint(options.out / stage, num_snapshots=2)
+        snapshots = ks.SnapshotCheckpoint(
+            options.out / stage, num_snapshots=2, member_weights="equal"
+        )
         model.fit(*train, epochs=options.epochs, shuffle=False, callbacks=[snapshots], verbose=2)
 
         ensemble = ks.SnapshotEnsemble.from_directory(options.out / stage)

@@ -24,7 +24,7 @@ def main():
     inputs = keras.Input((10,), name="patient")
     model = keras.Sequential([inputs, normalize, layers.Dense(16, "relu"), layers.Dense(1), scale])
     model.compile(keras.optimizers.Adam(0.01), "mse", metrics=["mae"])
-    snapshots = ks.SnapshotCheckpoint(options.out / "run")
+    snapshots = ks.SnapshotCheckpoint(options.out / "run", member_weights="equal")
     model.fit(*train, epochs=options.epochs, callbacks=[snapshots], verbose=0)
 
     ensemble = ks.SnapshotEnsemble.from_directory(options.out / "run")

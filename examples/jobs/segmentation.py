@@ -35,7 +35,7 @@ def main():
 
     model, loss = build_model(), keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.Adam(0.01), loss, metrics=["accuracy"])
-    snapshots = ks.SnapshotCheckpoint(options.out / "run", num_snapshots=3)
+    snapshots = ks.SnapshotCheckpoint(options.out / "run", num_snapshots=3, member_weights="equal")
     model.fit(x[:320], y[:320], 16, epochs=options.epochs, callbacks=[snapshots], verbose=2)
 
     views = [None, ks.ImageView(flip=True), None]

@@ -47,7 +47,7 @@ def main():
 
     model = build_model(texts[:1500])
     model.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy", metrics=["acc"])
-    snapshots = ks.SnapshotCheckpoint(options.out / "run", num_snapshots=3)
+    snapshots = ks.SnapshotCheckpoint(options.out / "run", num_snapshots=3, member_weights="equal")
     model.fit(data.take(30), epochs=options.epochs, shuffle=False, callbacks=[snapshots], verbose=2)
 
     ensemble = ks.SnapshotEnsemble.from_directory(options.out / "run")

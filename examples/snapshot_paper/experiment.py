@@ -35,7 +35,7 @@ def run(options, settings):
             f"Training left {len(manifest['snapshots'])} of {settings['num_snapshots']} snapshots, "
             "so there is no result. If it diverged, try a lower --learning-rate in a new --out."
         )
-    ensemble = ks.SnapshotEnsemble.from_directory(out.snapshots)
+    ensemble = ks.SnapshotEnsemble.from_directory(out.snapshots, member_weights="equal")
     result = {
         # A network that never saw a flip or a shift is worse with them.
         **judging.judge(ensemble, judged, views=settings["augment"], verbose=options.verbose),

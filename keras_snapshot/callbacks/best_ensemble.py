@@ -17,15 +17,18 @@ from keras_snapshot.callbacks import candidates
 from keras_snapshot.callbacks.candidates import Candidate, Pool, RunningMean
 from keras_snapshot.callbacks.monitor import Monitor
 from keras_snapshot.compat import evaluation
+from keras_snapshot.compat.evaluation import on_host
 from keras_snapshot.scoring.held_batches import Batches
 from keras_snapshot.scoring.search import Mixture, Score, Search, alone
 from keras_snapshot.scoring.signature import Signature
 from keras_snapshot.scoring.validation import Outcome, Validation, Weights
-from keras_snapshot.store.manifest import Kind, Manifest, Selection
+from keras_snapshot.store.manifest import Kind, Manifest, Selection, Snapshot
 from keras_snapshot.store.writer import SnapshotWriter
 from keras_snapshot.utils import comparing, model_files, trials
 
 T = TypeVar("T")
+
+NEVER_CALLED = "its steps never call the model, so nothing says what its outputs are"
 
 _LATE, _SETTLED = 2 / 3, 0.1  # Shares of the run, and of the training loss.
 
@@ -88,17 +91,9 @@ class BestEnsemble:
     def load(self) -> None:
         """Take up what the directory holds."""
         for snapshot in self._manifest.snapshots:
-            with (
-                self._writer.directory.local_file(snapshot.file, snapshot.sha256) as path,
-                self._holding(candidates.read(self.variables)),
-            ):
-                model_files.load_weights(self._model, path)
-                weights = candidates.read(self.variables)
             place = snapshot.step, snapshot.epoch or 0, snapshot.round
-            self._listed.append(
-                Candidate(snapshot.cycle, snapshot.kind or "epoch", weights, *place)
-            )
-            self._listed[-1].snapshot = snapshot
+            weights, kind = self._weights_in(snapshot), snapshot.kind or "epoch"
+            self._listed.append(Candidate(snapshot.cycle, kind, weights, *place, snapshot=snapshot))
         self.start = next((one for one in self._listed if one.kind == "start"), None)
         self.pool.loaded = [one for one in self._listed if one is not self.start]
         shares = {one.cycle: one.weight for one in self._manifest.snapshots if one.weight}
@@ -136,8 +131,7 @@ class BestEnsemble:
         if logs is None:
             weights = own = candidates.read(self.variables)
             logs = self._isolated(lambda one: one.score([(one.predict(own), 1.0)], {}))
-        if logs:
-            self._monitor.settle(logs, self._probe)
+        if logs and self._monitor.settle(self._model, logs, self._probe):
             score = self._monitor.score(logs)
             self._window_score = min(score, self._window_score or score)
             for unscored in (one for one in self.pool.others if one.score is None):
@@ -185,10 +179,10 @@ class BestEnsemble:
 
     def best_single(self, place: Place) -> Weights:
         """The best weights of one network that the run has had, the present ones among them."""
-        last = self._own(place)
-        if self._tried(lambda: [self._run(one) for one in [*self.pool, last]]):
+        singles = [*filter(self._fits_model, self.pool), last := self._own(place)]
+        if self._tried(lambda: list(map(self._run, singles))):
             search = self._search([last])
-            return min([*self.pool, last], key=lambda one: search.check(alone(one.number))).weights
+            return min(singles, key=lambda one: search.check(alone(one.number))).weights
         return (self.pool.best or last).weights
 
     def finish(self, place: Place, num_windows: int) -> None:
@@ -202,13 +196,30 @@ class BestEnsemble:
         elif _is_finite(own):
             self._choose_cautiously(own)
 
+    def _weights_in(self, snapshot: Snapshot) -> Weights:
+        """Those that change, and any that have been frozen since at other values."""
+        model, changing = self._model, set(map(id, self.variables))
+        with (
+            self._writer.directory.local_file(snapshot.file, snapshot.sha256) as path,
+            self._holding(candidates.read(model.weights)),
+        ):
+            model_files.load_weights(model, path)
+            found = candidates.read(model.weights)
+        frozen = (one for one in model.weights if id(one) not in changing)
+        same = {id(one) for one in frozen if np.array_equal(on_host(one), found[id(one)])}
+        return {key: value for key, value in found.items() if key not in same}
+
+    def _fits_model(self, candidate: Candidate) -> bool:
+        """Whether it has the model's frozen weights."""
+        return len(candidate.weights) == len(self.variables)
+
     def _new(self, kind: Kind, weights: Weights, place: Place) -> Candidate:
         return Candidate(next(self._numbers), kind, weights, *place)
 
     def _own(self, place: Place) -> Candidate:
         """The model's present weights, which may be those of a candidate."""
         weights = candidates.read(self.variables)
-        for one in self.pool:
+        for one in filter(self._fits_model, self.pool):
             if all(np.array_equal(one.weights[key], value) for key, value in weights.items()):
                 return one
         return self._new("last", weights, place)
@@ -256,8 +267,13 @@ class BestEnsemble:
     def _mean_across(self, pool: list[Candidate], search: Search) -> Candidate:
         """One network with the mean weights of the best ensemble within the best round."""
         leader = min(pool, key=lambda one: search.score(alone(one.number)))
-        own = {one.number: one for one in pool if one.round == leader.round}
-        mean, shares = RunningMean(self.variables), search.greedy(list(own), len(own)).shares
+        own = {
+            one.number: one for one in pool if one.round == leader.round and self._fits_model(one)
+        }
+        mean, shares = (
+            RunningMean(self.variables),
+            search.greedy(list(own), len(own)).shares if own else (),
+        )
         if not shares[1:]:
             return leader
         for number, share in shares:
@@ -347,7 +363,8 @@ class BestEnsemble:
         def run() -> T:
             if self._validation is None:
                 assert self.batches is not None
-                assert self._manifest.signature is not None
+                if self._manifest.signature is None:
+                    raise ValueError(NEVER_CALLED)
                 outputs = Signature.from_json(self._manifest.signature).outputs
                 options = self.pool.capacity, self._monitor.name != "loss"
                 self._validation = Validation(self._model, self.batches, outputs, *options)
@@ -367,13 +384,14 @@ class BestEnsemble:
             self.batches = None
             warnings.warn(
                 "EnsembleCheckpoint cannot score an ensemble of this model on the validation data, "
-                f"and keeps the best epoch alone. The cause: {error!r}",
+                f"and keeps the best epoch alone. The cause: {error}",
                 stacklevel=2,
             )
             return None
 
     def _holding(self, weights: Weights) -> contextlib.AbstractContextManager[Any]:
-        return evaluation.holding(self.variables, [weights[id(one)] for one in self.variables])
+        variables = [one for one in self._model.weights if id(one) in weights]
+        return evaluation.holding(variables, [weights[id(one)] for one in variables])
 
 
 def _is_finite(candidate: Candidate) -> bool:

@@ -252,11 +252,6 @@ class Cycles:
     def _begin_writing(self, model: keras.Model) -> None:
         """What the directory held is left alone until the model has taken a step."""
         self._watch.close()
-        if not model.built:
-            raise ValueError(
-                "SnapshotCheckpoint cannot save a model that training never calls. Give the model "
-                "a `call` method, and build it before `fit`."
-            )
         self._writer.begin(model)
 
     def _note_weights_if_cheap(self, model: keras.Model) -> None:

@@ -112,7 +112,7 @@ class EnsembleCheckpoint(RunCallback):
 
         def finish() -> None:
             with contextlib.closing(self._writer):
-                self._say(_summary(watch.finish(), str(self._writer.directory)))
+                self._say(_summary(watch.finish(), str(self._writer.directory), watch.validates))
 
         fit.after_all("on_train_end", finish)
 
@@ -131,15 +131,15 @@ class EnsembleCheckpoint(RunCallback):
         )
 
 
-def _summary(run: Manifest, directory: str) -> str:
+def _summary(run: Manifest, directory: str, validates: bool) -> str:
     count, selection = len(run.members), run.selection
     kept = f"the ensemble of {count} in '{directory}'"
     if not (count and selection):
         return f"EnsembleCheckpoint has kept nothing in '{directory}': no step left finite weights."
     if selection.score is None:
+        cause = "no finite validation loss" if validates else "no validation data in any epoch"
         return (
-            f"EnsembleCheckpoint had no validation data, so {kept} is a cautious choice near the "
-            "last weights. Pass `validation_split` to fit() for a better one."
+            f"EnsembleCheckpoint had {cause}, so {kept} is a cautious choice near the last weights."
         )
     own = "not finite" if selection.model_score is None else f"{selection.model_score:#.4g}"
     return f"val_{selection.monitor}: {own} for your model, {selection.score:#.4g} for {kept}."

@@ -48,6 +48,9 @@ def open_run(
             cause = "this model has weights that the run never saved"
         is_open = earlier.status == "running"
         if not cause and (progress or sets_out_to or is_open or not overwrite):
+            if not (progress or sets_out_to):  # Its rounds begin from other weights.
+                kept = [one for one in earlier.snapshots if one.kind != "start"]
+                earlier = dataclasses.replace(earlier, snapshots=kept)
             return _taken_up(earlier, writer, model), progress
         if earlier.members and sets_out_to and is_open:
             raise ValueError(

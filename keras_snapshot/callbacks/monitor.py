@@ -1,13 +1,18 @@
 """What `EnsembleCheckpoint` judges by, and in which direction."""
 
+import contextlib
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 
-from keras_snapshot.compat import origins
+from keras_snapshot.compat import layer_utils, origins
+from keras_snapshot.compat.evaluation import on_host
 from keras_snapshot.scoring.search import Score
+from keras_snapshot.scoring.signature import Signature
 from keras_snapshot.utils import objectives
 
 _SIGNS = {"min": 1, "max": -1, "auto": 0}
@@ -25,6 +30,7 @@ class Monitor:
             raise ValueError(f'`monitor` is a name, such as "val_loss". Received: {name!r}.')
         if mode not in _SIGNS:
             raise ValueError(f"`mode` must be one of {list(_SIGNS)}. Received: {mode!r}.")
+        self._is_default = name is None
         self.name = (name or "loss").removeprefix("val_")
         self.sign = _SIGNS[mode] or int(self.name == "loss" or self.name.endswith("_loss"))
 
@@ -34,33 +40,58 @@ class Monitor:
             return
         compiled = objectives.of_model(model)
         given = keras.tree.flatten([compiled["metrics"], compiled["weighted_metrics"]])
-        names = {"loss", *(one.name for one in model.metrics if one.name != "compile_metrics")}
-        names.update(_logged_name(one) for one in given if one is not None)
-        has_parts = any(_gives_dict(one) for one in given)
-        # Keras adds the name of an output, "weighted" or a number, to tell two metrics apart.
-        if not (has_parts or any(f"_{name}_" in f"_{self.name}_" for name in names)):
-            raise self._unknown(sorted(names))
+        names = {_logged_name(one) for one in given if one is not None}
+        prefix = (
+            "(.+_)?"  # Keras adds an output's name, "weighted" or a number, to tell them apart.
+        )
+        if layer_utils.is_graph(model):
+            outputs = [one.name for one in Signature.of_graph(model).outputs]
+            if outputs[1:]:
+                outputs += model.output_names
+                names = {f"{output}_{name}" for output in outputs for name in (*names, "loss")}
+                names |= {f"{o}_weighted_{_logged_name(m)}" for o in outputs for m in given if m}
+            prefix = "(weighted_)?"
+        names |= {"loss", *(one.name for one in model.metrics if one.name != "compile_metrics")}
+        is_known = any(
+            re.fullmatch(rf"{prefix}{re.escape(one)}(_\d+)?", self.name) for one in names
+        )
+        if not (is_known or any(map(_gives_dict, given))):
+            raise self._unknown(sorted(one for one in names if "_weighted_" not in one))
 
-    def settle(self, logs: Mapping[str, Any], probe: Callable[[], list[dict[str, float]]]) -> None:
-        """Check the name, and find the direction. `probe` gives ideal logs and random ones."""
+    def settle(
+        self,
+        model: keras.Model,
+        logs: Mapping[str, Any],
+        probe: Callable[[], list[dict[str, float]]],
+    ) -> bool:
+        """Check the name, find the direction, and return whether there is anything to judge by.
+
+        `probe` gives the logs of ideal outputs and of random ones.
+        """
+        if self._is_default and self.name not in logs:  # A `test_step` of the user's names its own.
+            losses = [name for name in logs if name.endswith("loss")]
+            if not (found := ["total_loss"] if "total_loss" in logs else losses) or found[1:]:
+                return False
+            self.name = found[0]
         if self.name not in logs:
             raise self._unknown(list(logs))
-        if self.sign:
-            return
-        advice = (
-            f"Nothing shows whether a lower or a higher '{self.name}' is better. "
-            'Pass mode="min" or mode="max".'
-        )
-        try:
-            ideal, random = (one[self.name] for one in probe())
-        except Exception as error:  # The labels may have any form.
-            raise ValueError(advice) from error
-        if not (sign := (ideal < random) - (ideal > random)):
-            raise ValueError(advice)
-        self.sign = sign
+        with contextlib.suppress(ValueError):
+            self.sign = self.sign or _sign_known_to_keras(model, self.name)
+        with contextlib.suppress(Exception):  # The labels may have any form.
+            if not self.sign:
+                ideal, random = (one[self.name] for one in probe())
+                self.sign = (ideal < random) - (ideal > random)
+        if not self.sign:
+            raise ValueError(
+                f"Nothing shows whether a lower or a higher '{self.name}' is better. Pass "
+                'mode="min" or mode="max".'
+            )
+        return True
 
     def score(self, logs: Mapping[str, Any]) -> Score:
-        monitored = self.sign * float(logs[self.name])
+        monitored = self.sign * float(
+            np.mean(on_host(logs[self.name]))
+        )  # F1 has one for each class.
         loss = float(logs.get("loss", monitored))
         return (monitored, loss) if math.isfinite(monitored + loss) else (math.inf, math.inf)
 
@@ -82,3 +113,10 @@ def _logged_name(metric: Any) -> str:
 def _gives_dict(metric: Any) -> bool:
     """Whether it may log under other names than its own."""
     return isinstance(metric, keras.Metric) and not origins.is_stock(type(metric).result)
+
+
+def _sign_known_to_keras(model: keras.Model, name: str) -> int:
+    judge = keras.callbacks.EarlyStopping(name)
+    judge.set_model(model)
+    judge.on_epoch_end(0, {name: 0.0})
+    return 1 if judge.monitor_op(0.0, 1.0) else -1

@@ -10,7 +10,7 @@ import keras
 
 from keras_snapshot.callbacks import reinitialize
 from keras_snapshot.compat import trainer_utils
-from keras_snapshot.schedules import CosineCycles, CyclicSchedule
+from keras_snapshot.schedules import CosineCycles, CyclicSchedule, cycle_ends
 from keras_snapshot.scoring.signature import check_kinds
 from keras_snapshot.store.manifest import Plan
 from keras_snapshot.utils import arguments, optimizers
@@ -30,8 +30,14 @@ class Options:
     output_kinds: Any
     reinitialize: Any
     first_cycle: float | None
+    member_weights: str
 
     def __post_init__(self) -> None:
+        if not (isinstance(self.member_weights, str) and self.member_weights in ("auto", "equal")):
+            raise ValueError(
+                '`member_weights` must be "auto" or "equal". Pass numbers to `from_directory`. '
+                f"Received: {self.member_weights!r}."
+            )
         check_kinds(self.output_kinds)
         if self.reinitialize is not None:
             self.reinitialize = reinitialize.checked_choice(self.reinitialize)
@@ -170,7 +176,8 @@ def unknown_length(task: str) -> ValueError:
     """The error for a `task` that needs `FitCall.executions`."""
     return ValueError(
         f"SnapshotCheckpoint cannot {task}: the dataset's length is unknown. Pass steps_per_epoch "
-        "to fit() with data that repeats, or call assert_cardinality on the dataset."
+        "to fit() with data that repeats, or call assert_cardinality on the dataset. "
+        "EnsembleCheckpoint needs no length."
     )
 
 
@@ -246,27 +253,42 @@ def _cosine_for(call: FitCall, peak: float, count: int, first: float | None) -> 
 
 
 def _steps_of_own_schedules(rates: list[Any], call: FitCall) -> list[int]:
-    for rate in rates:
-        if not isinstance(rate, CyclicSchedule):
-            what = "a float rate beside a schedule" if isinstance(rate, keras.Variable) else None
-            raise ValueError(
-                f"SnapshotCheckpoint cannot tell where cycles end under {what or _name(rate)}. "
-                "Give the optimizer a float rate or `keras_snapshot.CosineCycles`, or name the "
-                "steps with `save_at_steps`."
-            )
-    ends = rates[0].cycle_ends
-    if any(rate.cycle_ends != ends for rate in rates):
+    ends, *others = (_ends_of(rate, call) for rate in rates)
+    if any(own != ends for own in others):
         raise ValueError(
             "The optimizers' schedules end their cycles at different steps. Align them."
         )
     # Keras calls the user's schedule with batches, and a cycle's last update may come earlier.
     steps = [end // call.batches_per_update for end in ends]
-    if len({rates[0].start_step // call.batches_per_update, *steps}) <= len(steps):
+    start = getattr(rates[0], "start_step", 0) // call.batches_per_update
+    if len({start, *steps}) <= len(steps):
         raise ValueError(
             f"With gradient_accumulation_steps={call.batches_per_update}, a cycle of the schedule "
             f"holds no update. Make each cycle at least {call.batches_per_update} steps long."
         )
     return steps
+
+
+def _ends_of(rate: Any, call: FitCall) -> list[int]:
+    """The counts of batches at which the cycles of a user's schedule end."""
+    if isinstance(rate, CyclicSchedule):
+        return list(rate.cycle_ends)
+    if (ends := cycle_ends(rate)) is None:
+        what = "a float rate beside a schedule" if isinstance(rate, keras.Variable) else _name(rate)
+        raise ValueError(
+            f"SnapshotCheckpoint cannot tell where cycles end under {what}. Use "
+            "EnsembleCheckpoint, which works with any schedule. Or give the optimizer a float rate "
+            "or `keras_snapshot.CosineCycles`, or name the steps with `save_at_steps`."
+        )
+    if call.last_step is None:  # Keras's schedule restarts for ever.
+        raise unknown_length("tell how many cycles the fit has")
+    last = call.last_step * call.batches_per_update
+    if not (within := [end for end in ends if call.first_batch < end <= last]):
+        raise ValueError(
+            f"No cycle of {_name(rate)} ends within this fit, whose last step is {last}. Shorten "
+            "`first_decay_steps`, train for longer, or use EnsembleCheckpoint."
+        )
+    return within
 
 
 def _users_rate(variable: keras.Variable) -> float:
@@ -367,8 +389,8 @@ def _warn_of_mismatch(options: Options, steps: list[int], call: FitCall) -> None
         (last - steps[-1]) * call.batches_per_update >= (call.steps_per_epoch or 0)
     ):
         problem = (
-            f"the last cycle ends at step {steps[-1]}, and this fit goes on to step {last} at that "
-            "cycle's last rate. Lengthen the schedule, or train for fewer epochs"
+            f"the last cycle ends at step {steps[-1]}, and this fit goes on to step {last} with "
+            "no further snapshot. Make the cycles end with the fit, or train for fewer epochs"
         )
     else:
         return

@@ -18,7 +18,8 @@ def check(model: keras.Model, callbacks: list[keras.callbacks.Callback], validat
     if not validates:
         raise ValueError(
             "`restart` needs validation data, to tell when a round has stopped gaining. Pass "
-            "`validation_split` or `validation_data` to fit()."
+            "`validation_split` or `validation_data` to fit(), with a `validation_freq` below "
+            "`epochs`."
         )
     by_epoch = any(isinstance(one, keras.callbacks.LearningRateScheduler) for one in callbacks)
     if by_epoch or len(float_rates(model.optimizer)) < len(optimizers.leaves(model.optimizer)):

@@ -159,6 +159,7 @@ class Resume:
             manifest = dataclasses.replace(finished, plan=plan, earlier_plans=plans)
         else:
             manifest = writer.new_manifest(model, plan, reinitialize.new_seed())
+            manifest.weighs_by_loss = options.member_weights == "auto"
         return Decision(manifest, plan, schedules, call, call, is_resumed=False)
 
     def _accept_backup(self, folder: str, saved: Position, model: keras.Model) -> None:

@@ -21,9 +21,10 @@ class SnapshotCheckpoint(RunCallback):
     """Saves the model at the end of each learning-rate cycle.
 
     If the optimizer has a float rate, that becomes the peak of cosine cycles which fill the `fit`
-    call, and it is the optimizer's rate again afterwards. If the optimizer has a `CyclicSchedule`,
-    the callback follows it. Any other schedule needs `save_at_steps`. After an early stop, the
-    weights that `fit` ends with are the last snapshot.
+    call, and it is the optimizer's rate again afterwards. If the optimizer has a `CyclicSchedule`
+    or `CosineDecayRestarts`, the callback follows it. Any other schedule needs `save_at_steps`, or
+    `EnsembleCheckpoint`. After an early stop, the weights that `fit` ends with are the last
+    snapshot.
 
     Args:
         directory: Where the run is kept: a path, or a URL such as `"gs://bucket/run"`. One
@@ -40,6 +41,8 @@ class SnapshotCheckpoint(RunCallback):
             cycles divide the rest. By default all are equal.
         save_at_steps: Values of `optimizer.iterations` at which to save, in place of cycles. The
             learning rate is left as it is.
+        member_weights: `"auto"` has `from_directory` give a weight of 0 to snapshots whose loss is
+            too far above the newest one's. `"equal"` has it give the paper's plain mean.
         output_kinds: What the model's outputs are, where neither the final activation nor the loss
             says so. See `SnapshotEnsemble`.
         verbose: 1 prints a line for each snapshot, and 0 does not.
@@ -68,12 +71,14 @@ class SnapshotCheckpoint(RunCallback):
         reinitialize: str | int | Sequence[str] | None = None,
         first_cycle: float | None = None,
         save_at_steps: Sequence[int] | None = None,
+        member_weights: str = "auto",
         output_kinds: Any = None,
         verbose: int = 1,
     ) -> None:
         super().__init__(directory, overwrite, save_weights_only, output_kinds, verbose)
         self.reinitialize, self.first_cycle = reinitialize, first_cycle
         self.num_snapshots, self.save_at_steps = num_snapshots, save_at_steps
+        self.member_weights = member_weights
         for name, checked in vars(self._options()).items():  # A generator is read only once.
             setattr(self, name, checked)
         self._cycles: Cycles | None = None

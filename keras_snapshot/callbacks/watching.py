@@ -13,14 +13,14 @@ import keras
 from keras_snapshot import schedules
 from keras_snapshot.callbacks import candidates, ensemble_resume, reinitialize, restarts
 from keras_snapshot.callbacks.backups import Backups, Notes
-from keras_snapshot.callbacks.best_ensemble import BestEnsemble, Place
+from keras_snapshot.callbacks.best_ensemble import NEVER_CALLED, BestEnsemble, Place
 from keras_snapshot.callbacks.monitor import Monitor
 from keras_snapshot.callbacks.progress import Progress, Windows
 from keras_snapshot.compat import evaluation, layer_utils, running_fit, trainer_utils
 from keras_snapshot.compat.distribution import Processes
 from keras_snapshot.compat.running_fit import RunningFit
 from keras_snapshot.scoring.held_batches import Batches
-from keras_snapshot.store.manifest import Manifest
+from keras_snapshot.store.manifest import Manifest, Selection
 from keras_snapshot.store.writer import SnapshotWriter
 from keras_snapshot.utils import arguments, copying, optimizers
 
@@ -70,14 +70,16 @@ class Watch:
     def _model(self) -> keras.Model:
         return trainer_utils.synced(self._fit.model)
 
+    @property
+    def validates(self) -> bool:
+        return self._fit.validates or self._options.validation_data is not None
+
     def open(self, rates: list[float]) -> None:
         """After any restore, make every check, and take the directory. `rates` are the user's."""
         fit, model, writer, options = self._fit, self._model, self._writer, self._options
         options.monitor.check_compiled(model)
         if options.restart is not None:
-            restarts.check(
-                model, fit.callbacks, fit.validates or options.validation_data is not None
-            )
+            restarts.check(model, fit.callbacks, self.validates)
             if model.built:
                 reinitialize.check(model, options.restart, "restart")
         if options.validation_data is not None:
@@ -88,6 +90,12 @@ class Watch:
         self._manifest, progress = ensemble_resume.open_run(
             fit, writer, self._processes, self._backups, options.overwrite
         )
+        if not self.validates and (self._manifest.selection or Selection()).monitor:
+            raise ValueError(
+                f"The ensemble in '{writer.directory}' was chosen on validation data, and this fit "
+                "has none to tell whether later weights are better. Use a new directory, or pass "
+                "overwrite=True to replace it."
+            )
         last_round = max((one.round for one in self._manifest.snapshots), default=0)
         self._progress = progress or Progress(
             self._manifest.run_id, str(writer.directory), rates, last_round + 1
@@ -102,7 +110,7 @@ class Watch:
         for rate in map(trainer_utils.rate_source, optimizers.leaves(model.optimizer)[:1]):
             seen, ends = (
                 optimizers.batches_seen(model.optimizer),
-                schedules.cycle_ends(rate, arguments.MAX_STEP),
+                schedules.cycle_ends(rate),
             )
             self._cycle_ends.extend(end for end in ends or () if end > seen)
         if options.restart not in (None, "all") and model.built:
@@ -288,6 +296,11 @@ class Watch:
             model, options = self._model, self._options
             self._watch.close()
             self._writer.begin(model)
+            if options.validation_data is not None and self._manifest.signature is None:
+                raise ValueError(
+                    f"EnsembleCheckpoint cannot validate this model by itself: {NEVER_CALLED}. "
+                    "Give the `validation_data` to fit()."
+                )
             self._best = best = BestEnsemble(
                 model,
                 self._writer,

@@ -120,7 +120,7 @@ class Processes:
 def whole_batch(model: keras.Model, batch: Any) -> Any:
     """A batch with the rows of every replica. All processes must call this."""
     if _BACKEND == "tensorflow" and model.distribute_strategy.num_replicas_in_sync > 1:
-        return model.distribute_strategy.gather(batch, axis=0)
+        return _tf().nest.map_structure(lambda one: model.distribute_strategy.gather(one, 0), batch)
     return _multihost().process_allgather(batch, tiled=True) if _spans_processes() else batch
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import math
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,7 +27,10 @@ class RunningFit:
         self._initial_epoch: int = names["initial_epoch"]
         self._list = names["callbacks"]  # In `set_model` this may still be the user's own.
         self.epochs: int = names["epochs"]
-        self.validates = names["validation_data"] is not None
+        every = names["validation_freq"]  # Or a list of epochs.
+        self.validates = names["validation_data"] is not None and (
+            min(keras.tree.flatten(every), default=math.inf) <= self.epochs
+        )
         self.batch_size: int | None = names["batch_size"]
         self.validation_batch_size: int | None = names["validation_batch_size"] or self.batch_size
         self.steps_per_epoch: int | None = self._iterator.num_batches

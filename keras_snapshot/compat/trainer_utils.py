@@ -188,3 +188,8 @@ def synced(model: keras.Model) -> keras.Model:
     callback = keras.callbacks.Callback()
     callback.set_model(model)
     return callback.model
+
+
+def trial_loss(model: keras.Model, y: Any, y_pred: Any) -> Any:
+    """The loss of one output as `fit` works it out, from objects that are not the model's."""
+    return type(model._compile_loss)(model.loss)(y, y_pred)

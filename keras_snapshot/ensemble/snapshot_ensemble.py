@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -269,6 +270,12 @@ class SnapshotEnsemble(MemberModel):
             entropy = ensemble.with_uncertainty().predict(x_test)["entropy"]
             ```
         """
+        if len(self.core.active) == 1 < len(self.members):
+            warnings.warn(
+                "Only one member has a weight above 0, so the members never disagree. Load them "
+                'with member_weights="equal" to measure that.',
+                stacklevel=2,
+            )
         return WithUncertainty(self)
 
     def export(

@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import keras
 
-from keras_snapshot.compat import evaluation, layer_utils, origins
-from keras_snapshot.utils import input_specs, trials
+from keras_snapshot.compat import evaluation, layer_utils, origins, trainer_utils
+from keras_snapshot.utils import trials
 from keras_snapshot.utils.batches import is_endless, read_batches
 
 MAX_BYTES = 4 * 2**30  # Of the batches, and again of all the predictions that are held for them.
@@ -40,11 +40,12 @@ class Batches:
             raise ValueError("`validation_data` has no labels. Pass a tuple: (inputs, labels).")
 
         def call() -> None:
+            x, y = evaluation.as_tensors((inputs, labels))
             with keras.StatelessScope():
-                model(
-                    input_specs.map_inputs(keras.ops.convert_to_tensor, inputs),
-                    **layer_utils.call_arguments(model),
-                )
+                outputs = model(x, **layer_utils.call_arguments(model))
+                is_plain = not any(map(keras.tree.is_nested, (model.loss, y, outputs)))
+                if is_plain and origins.is_library(type(model)) and model.loss is not None:
+                    trainer_utils.trial_loss(model, y, outputs)
 
         try:
             if model.built:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -25,7 +25,8 @@ _OWN_METHODS = ("test_step", "compute_loss", "compute_metrics")
 Weights = dict[int, Array]  # By the `id` of a variable. The others are as the model has them.
 
 
-class _Result(NamedTuple):
+@dataclasses.dataclass
+class _Result:
     """What a network gives for some rows."""
 
     outputs: list[Array]  # Class probabilities as `predictions` has them, or other values.
@@ -131,9 +132,11 @@ class Validation:
                 outputs.append(
                     targets.reshape(own.shape).clip(1e-9 if output.has_classes else -np.inf)
                 )
-            ideal.append(result._replace(outputs=outputs))
+            ideal.append(dataclasses.replace(result, outputs=outputs))
         shuffle = np.random.default_rng(0).permutation
-        random = [one._replace(outputs=list(map(shuffle, one.outputs))) for one in ideal]
+        random = [
+            dataclasses.replace(one, outputs=list(map(shuffle, one.outputs))) for one in ideal
+        ]
         return [self.score([(Outcome(like.weights, one), 1.0)], {}) for one in (ideal, random)]
 
     def _values(self, weights: Weights) -> list[Any]:
@@ -203,7 +206,7 @@ class Validation:
         found = {name: on_host(value) for name, value in logs.items()}
         if loss is not None:
             found["loss"] = np.average(list(map(float, losses)), weights=sizes)
-        return {name: float(value) for name, value in found.items() if np.shape(value) == ()}
+        return {name: float(np.mean(v)) for name, v in found.items() if not isinstance(v, dict)}
 
     def _score_step(
         self,

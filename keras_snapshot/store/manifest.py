@@ -95,6 +95,7 @@ class Manifest:
     checkpoints: list[int] | None = None  # Fingerprints of other weights that it has had.
     has_extra_steps: bool = False  # If so, the count does not tell the epoch.
     selection: Selection | None = None
+    weighs_by_loss: bool = False  # Otherwise, without a selection, it has the plain mean.
 
     @classmethod
     def new(cls, run_id: str, seed: int, plan: Plan | None, objectives: dict[str, Any]) -> Self:

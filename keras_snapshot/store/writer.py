@@ -33,8 +33,8 @@ from keras_snapshot.utils.arguments import MAX_SNAPSHOTS
 from keras_snapshot.utils.comparing import Inspection
 
 _NOT_SAVED = (
-    "A snapshot could not be saved in '{}'. The earlier ones are whole. Mend the cause, and resume "
-    "the run."
+    "Snapshot {} could not be saved in '{}'. The earlier ones are whole. Mend the cause, and "
+    "resume the run."
 )
 
 
@@ -263,6 +263,11 @@ class SnapshotWriter:
         """
         if self._has_begun:
             return
+        if not model.built:
+            raise ValueError(
+                "A callback cannot save a model that training never calls. Give the model a `call` "
+                "method, and build it before `fit`."
+            )
         manifest, directory = self._run, self.directory
         self.saver.check(model, manifest, self.processes)
         self.saver.describe(model, manifest)
@@ -331,7 +336,7 @@ class SnapshotWriter:
         """On the chief, write a snapshot that the manifest does not list yet."""
         file = self._run.file_name(number, self.saver.weights_only)
         changed = settings.changes(self._run.settings or {}, settings.of(model)) or None
-        checksum = self._write_model(model, file)
+        checksum = self._write_model(model, number, file)
         return Snapshot(number, step, epoch, file, checksum, fingerprint, {}, settings=changed)
 
     def list_only(self, snapshots: list[Snapshot], selection: Selection | None = None) -> None:
@@ -342,7 +347,8 @@ class SnapshotWriter:
             self._write()
         except BaseException as error:
             manifest.snapshots, manifest.selection = before
-            error.add_note(_NOT_SAVED.format(self.directory))
+            for new in (one for one in snapshots if one.file not in [s.file for s in before[0]]):
+                error.add_note(_NOT_SAVED.format(new.cycle, self.directory))
             raise
         for file in {one.file for one in before[0]} - {one.file for one in snapshots}:
             self.directory.remove(file)
@@ -360,7 +366,8 @@ class SnapshotWriter:
         others = [one for one in manifest.snapshots if one != lost]
 
         def save_again() -> None:
-            again = dataclasses.replace(lost, file=name, sha256=self._write_model(model, name))
+            checksum = self._write_model(model, lost.cycle, name)
+            again = dataclasses.replace(lost, file=name, sha256=checksum)
             self.list_only([*others, again])
 
         self.processes.on_chief(save_again, model.variables)
@@ -443,7 +450,7 @@ class SnapshotWriter:
             self.directory.check_writable()
             self._lock = Lock(self.directory, self._is_needed)
 
-    def _write_model(self, model: keras.Model, file: str) -> str:
+    def _write_model(self, model: keras.Model, number: int, file: str) -> str:
         """Return the file's checksum."""
         try:
             with self.directory.publishing(file) as draft, self.saving():
@@ -451,7 +458,7 @@ class SnapshotWriter:
                 self._check_unchanged()
                 return sha256(draft)
         except BaseException as error:
-            error.add_note(_NOT_SAVED.format(self.directory))
+            error.add_note(_NOT_SAVED.format(number, self.directory))
             raise
 
     def _write(self, status: Status = "running") -> None:

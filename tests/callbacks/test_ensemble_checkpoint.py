@@ -181,6 +181,17 @@ def test_a_metric_is_monitored_in_its_own_direction(run, monitor):
     assert manifest(run)["selection"]["score"] == pytest.approx(found)
 
 
+def test_a_metric_of_each_class_is_monitored_by_its_mean_also_on_one_class(run):
+    model, (x, y) = noisy_model(), noisy(100)
+    model.compile("adam", "categorical_crossentropy", metrics=[keras.metrics.F1Score()])
+    data = x[y == 0], np.eye(3, dtype="float32")[y[y == 0]]
+    ours = keeper(run, monitor="val_f1_score")
+    model.fit(x, np.eye(3)[y], epochs=2, validation_data=data, callbacks=[ours], verbose=0)
+    own = keras.ops.convert_to_numpy(scores(model, data)["f1_score"]).mean()
+    selection = manifest(run)["selection"]
+    assert selection["score"] >= selection["model_score"] == pytest.approx(own)
+
+
 def two_outputs():
     inputs = keras.Input((4,))
     hidden = layers.Dense(16, "relu", kernel_regularizer="l2", activity_regularizer="l1")(inputs)
@@ -329,6 +340,8 @@ def test_too_much_validation_data_is_thinned_evenly(monkeypatch):
     ("options", "message"),
     [
         ({"monitor": "val_auc"}, "cannot monitor 'auc'.*loss"),
+        ({"monitor": "val_binary_loss"}, "cannot monitor 'binary_loss'"),
+        ({"validation_data": (VAL[0], np.eye(3)[VAL[1]])}, "does not fit"),
         ({"monitor": 3}, "`monitor` is a name"),
         ({"mode": "best"}, "`mode` must be one of"),
         ({"max_members": 0}, "`max_members` must be a whole number"),

@@ -15,6 +15,7 @@ from tests.helpers import (
     fit_noisy,
     keeper,
     manifest,
+    noisy,
     noisy_model,
     saved,
 )
@@ -89,3 +90,20 @@ def test_a_bucket_holds_a_run_of_weights_alone(tmp_path):
         fit_noisy(model, 3, keeper(url, save_weights_only=True))
     ensemble = ks.SnapshotEnsemble.from_directory(url, model=model)
     assert len(RunDirectory(url).names()) == len(ensemble.members) + 1
+
+
+def test_members_keep_their_own_values_of_a_layer_that_is_frozen_later(run):
+    fit_noisy(model := noisy_model(), 5, keeper(run))
+    model.layers[0].trainable = False
+    model.compile(keras.optimizers.SGD(5.0), "sparse_categorical_crossentropy")
+    fit_noisy(model, 2, keeper(run))
+    found = ks.SnapshotEnsemble.from_directory(run).evaluate(*noisy(1000, 1), 500, verbose=0)
+    assert manifest(run)["selection"]["score"] == pytest.approx(found, rel=1e-5)
+
+
+def test_a_fit_without_validation_data_does_not_replace_a_validated_ensemble(run):
+    fit_noisy(model := noisy_model(), 2, keeper(run))
+    before = manifest(run)
+    with pytest.raises(ValueError, match="was chosen on validation data"):
+        fit_noisy(model, 2, keeper(run), validation_freq=3)
+    assert manifest(run) == before

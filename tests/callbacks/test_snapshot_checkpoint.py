@@ -130,9 +130,9 @@ def test_a_copy_of_the_callback_works(run):
 
 REFUSALS = {
     "another schedule": (
-        lambda: odometer(keras.optimizers.schedules.CosineDecayRestarts(0.1, 5)),
+        lambda: odometer(keras.optimizers.schedules.CosineDecay(0.1, 5)),
         {},
-        "under CosineDecayRestarts.*save_at_steps",
+        "under CosineDecay.*EnsembleCheckpoint.*save_at_steps",
     ),
     "a function": (lambda: odometer(lambda: 0.1), {}, "save_at_steps"),
     "too many": (odometer, {"num_snapshots": 6}, "10 steps cannot hold 6 cycles"),

@@ -319,3 +319,15 @@ def test_what_decides_an_export(tmp_path):
     with backend.for_any_device(attention):
         assert not attention._flash_attention
     assert "_cpu_only()" in inspect.getsource(inspect.getmodule(keras.src.backend.ops.nn.conv))
+
+
+@contract("_eval_epoch_iterator")
+def test_fit_shows_when_it_begins_to_validate():
+    seen = []
+
+    def note(*_):
+        seen.append(current_fit().has_begun_validating)
+
+    watcher = keras.callbacks.LambdaCallback(on_epoch_begin=note, on_test_begin=note)
+    drive(odometer(), 1, 1, watcher, validation_data=(ones(1), ones(1)))
+    assert seen == [False, True]

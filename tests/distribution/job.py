@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 import keras_snapshot as ks
-from tests.helpers import CrashError, blobs, checkpoint, crash_after
+from tests.helpers import CrashError, blobs, checkpoint, crash_after, keeper
 
 X, Y = blobs(32)
 
@@ -29,7 +29,7 @@ class Batches(keras.utils.PyDataset):
         return X[8 * index : 8 * index + 8][self.own], Y[8 * index : 8 * index + 8][self.own]
 
 
-def fit(data, *callbacks, scope=contextlib.nullcontext):
+def fit(data, *callbacks, scope=contextlib.nullcontext, **options):
     keras.utils.set_random_seed(0)
     with scope():
         hidden = keras.layers.Dense(8, "tanh", name="hidden")
@@ -37,13 +37,20 @@ def fit(data, *callbacks, scope=contextlib.nullcontext):
         optimizer = keras.optimizers.SGD(0.1, momentum=0.9, use_ema=True, ema_momentum=0.5)
         model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
     keras.utils.set_random_seed(0)
-    model.fit(data, epochs=3, shuffle=False, verbose=0, callbacks=list(callbacks))
+    options = {"epochs": 3, "shuffle": False, "verbose": 0, **options}
+    model.fit(data, callbacks=list(callbacks), **options)
     return model
 
 
 def snapshots(directory):
     """Every third step, so mostly in mid-epoch, with a redraw at each."""
     return checkpoint(directory, 4, reinitialize=2)
+
+
+def rounds(data, directory, *callbacks, **options):
+    """A run that only ever gets worse, so that it restarts."""
+    ours = keeper(directory, restart=1, monitor="val_loss", mode="max")
+    return fit(data, ours, *callbacks, epochs=5, validation_data=data, **options)
 
 
 def on_tensorflow(setup, rank, ports):
@@ -118,6 +125,12 @@ def main(setup, folder, rank, *ports):
     model = script()
     with scope(), ks.SnapshotWriter(folder / f"own{rank}") as writer:
         found["own"] = [Path(writer.save(model, 12)).name, writer.last_step]
+    backup = keras.callbacks.BackupAndRestore(folder / "backup")
+    with contextlib.suppress(CrashError):
+        rounds(data, folder / f"best{rank}", backup, crash_after(6), scope=scope)
+    found["single"] = rounds(data, folder / f"best{rank}", backup, scope=scope).evaluate(
+        data, verbose=0
+    )
     with scope():
         ensemble = ks.SnapshotEnsemble.from_directory(folder / "run0")
     found["predictions"] = np.asarray(ensemble.predict(data, verbose=0)).tolist()

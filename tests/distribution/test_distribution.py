@@ -11,7 +11,7 @@ import pytest
 
 import keras_snapshot as ks
 from tests.distribution import job
-from tests.helpers import ROOT, assert_close, opened, saved
+from tests.helpers import ROOT, assert_close, manifest, opened, saved
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and /proc")
 
@@ -59,7 +59,13 @@ def test_a_job_fails_together_resumes_and_equals_one_device(run, tmp_path, setup
     scores = ensemble.evaluate(job.X, job.Y, verbose=0)
     assert [path.name for path in tmp_path.glob("own?")] == ["own0"]
     assert_close(opened(tmp_path / "own0")[0].get_weights(), opened(run)[-1].get_weights())
+    single = job.rounds(job.Batches(), tmp_path / "alone").evaluate(job.X, job.Y, verbose=0)
+    assert [path.name for path in tmp_path.glob("best?")] == ["best0"]
+    assert max(saved(tmp_path / "alone", "round")) == max(saved(tmp_path / "best0", "round")) == 2
+    selections = [manifest(tmp_path / name)["selection"] for name in ("alone", "best0")]
+    assert selections[1]["model_score"] == pytest.approx(selections[0]["model_score"], abs=1e-5)
     for result in results:
+        np.testing.assert_allclose(result["single"], single, atol=1e-5)
         assert result["own"] == [*saved(tmp_path / "own0", "file"), 12]
         assert "cannot be written to '/proc/run'" in result["unwritable"]
         assert result["full"].startswith("OSError")

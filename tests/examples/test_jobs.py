@@ -40,6 +40,7 @@ def scores(text):
         ("regression", 20, 0.88),
         ("segmentation", 6, 0.95),
         ("checkpoints", 6, 0.85),
+        ("k_fold", 3, 0.9),
     ],
 )
 def test_a_job(output_of, name, epochs, least):

@@ -8,7 +8,7 @@ import re
 
 import pytest
 
-from tests.helpers import ROOT, saved
+from tests.helpers import ROOT, manifest
 
 pytestmark = pytest.mark.backends("tensorflow")  # Each chooses its own, and both need TensorFlow.
 
@@ -27,7 +27,7 @@ if not {installs}:
 # It follows the installation, and comes before Keras is imported.
 SHORTENED = """
 STORAGE, DATA_DIR, DATASET = "{folder}/storage", "{folder}", "shades"
-EPOCHS, NUM_SNAPSHOTS, BATCH_SIZE = 4, 2, 8
+EPOCHS, BATCH_SIZE = 4, 8
 
 subprocess.run = real_run
 del sys.modules["google.colab"]
@@ -90,7 +90,8 @@ def test_a_notebook_trains_resumes_and_serves(tmp_path, name, backend):
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
     printed = "".join(out.get("text", "") for cell in cells for out in cell.get("outputs", []))
     assert "Devices: 2" in printed
-    assert re.search("Resuming the run in .* after step 20", printed)
-    assert saved(tmp_path / "storage/run", "step") == [20, 40]
+    assert re.findall(r"Epoch (\d)/4", printed) == ["1", "2", "3", "4"]
+    assert re.search(r"val_loss: \S+ for your model, \S+ for the ensemble", printed)
+    assert manifest(tmp_path / "storage/run")["status"] == "finished"
     assert "Served accuracy on one batch: 1.000" in printed
     assert printed.endswith("Flushed\n")

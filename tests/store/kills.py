@@ -1,11 +1,13 @@
 """Kill a training script at seeded random moments, and check its run after each kill.
 
-python -m tests.store.kills --kills 100
+python -m tests.store.kills --kills 100 [--best]
 """
 
 import argparse
 import collections
 import contextlib
+import functools
+import json
 import random
 import signal
 import subprocess
@@ -18,9 +20,10 @@ import keras
 import numpy as np
 
 import keras_snapshot as ks
-from tests.helpers import ROOT, blobs, checkpoint, manifest
+from tests.helpers import ROOT, blobs, checkpoint, keeper, manifest, noisy
 
 STEPS = [12, 24, 36, 48, 60]
+HELD_OUT = noisy(200, seed=1)
 SAVES = {
     "a snapshot": "run/.partial-snapshot*",
     "a manifest": "run/.partial-manifest.json",
@@ -28,20 +31,26 @@ SAVES = {
 }
 
 
-def train(folder, backup_first, save_freq):
+def train(folder, best, backup_first, save_freq):
     keras.utils.set_random_seed(0)
     layers = [keras.layers.Dense(400, "relu") for _ in range(3)]  # So that a save takes a while.
     model = keras.Sequential([keras.Input((4,)), *layers, keras.layers.Dense(3, "softmax")])
     model.compile(keras.optimizers.SGD(0.02, momentum=0.9), "sparse_categorical_crossentropy")
     callbacks = [
         keras.callbacks.BackupAndRestore(folder / "backup", save_freq),
-        checkpoint(folder / "run", len(STEPS), reinitialize=1),
+        keeper(folder / "run", restart=1 if save_freq == "epoch" else None)
+        if best
+        else checkpoint(folder / "run", len(STEPS), reinitialize=1),
     ]
     stepping = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda batch, logs: print(flush=True)
     )
     callbacks = [*callbacks[:: 1 if backup_first else -1], stepping]
-    model.fit(*blobs(40), batch_size=4, epochs=6, shuffle=False, verbose=0, callbacks=callbacks)
+    data = {"x": blobs(40)[0], "y": blobs(40)[1], "epochs": 6}
+    if best:
+        data = {"x": noisy(40)[0], "y": noisy(40)[1], "epochs": 8, "validation_data": HELD_OUT}
+    sizes = {"batch_size": 4, "validation_batch_size": 200}
+    return model.fit(**data, **sizes, shuffle=False, verbose=0, callbacks=callbacks)
 
 
 def drafts(folder, save):
@@ -88,25 +97,48 @@ def checked_count(run, unbroken):
     return count
 
 
-def survive(kills, seed, root):
+def checked_best(folder, losses):
+    """Whether the run has finished. It must be no worse than any epoch that a backup has passed."""
+    run, position = folder / "run", folder / "backup/training_metadata.json"
+    if not (run / "manifest.json").exists():
+        return False
+    is_finished = manifest(run)["status"] == "finished"
+    epochs = json.loads(position.read_text())["epoch"] if position.exists() else 0
+    if passed := losses[: len(losses) if is_finished else epochs]:
+        found = ks.SnapshotEnsemble.from_directory(run).evaluate(*HELD_OUT, 200, verbose=0)
+        assert abs(found - manifest(run)["selection"]["score"]) < 1e-5
+        assert found <= min(passed) + 1e-5
+    return is_finished
+
+
+def survive(kills, seed, root, best=False):
     """Kill runs `kills` times in all, see each to its end, and count where the kills landed."""
     generator, tally = random.Random(seed), collections.Counter()
 
     def train_here(*arguments):
         with contextlib.redirect_stdout(None):
-            train(*arguments)
+            return train(*arguments)
 
-    train_here(root / "unbroken", True, "epoch")
-    unbroken = ks.SnapshotEnsemble.from_directory(root / "unbroken/run")
+    @functools.cache
+    def unbroken(save_freq):
+        history = train_here(folder := root / f"unbroken-{save_freq}", best, True, save_freq)
+        if best:
+            return history.history["val_loss"]
+        return ks.SnapshotEnsemble.from_directory(folder / "run")
+
     while tally.total() < kills:
         folder, count = Path(tempfile.mkdtemp(dir=root)), 0
-        options = generator.random() < 0.5, generator.choice(["epoch", 3])
+        options = best, generator.random() < 0.5, generator.choice(["epoch", 3])
         while count < len(STEPS):
             if tally.total() == kills:
                 train_here(folder, *options)
             elif place := kill(folder, options, generator):
                 tally[place] += 1
-            count, before = checked_count(folder / "run", unbroken), count
+            before = count
+            if best:
+                count = len(STEPS) * checked_best(folder, unbroken(options[-1]))
+            else:
+                count = checked_count(folder / "run", unbroken("epoch"))
             assert count >= before
     return tally
 
@@ -115,7 +147,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m tests.store.kills", description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--best", action="store_true", help="under EnsembleCheckpoint")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:
-        places = survive(arguments.kills, arguments.seed, Path(directory))
+        places = survive(arguments.kills, arguments.seed, Path(directory), arguments.best)
     print(f"No snapshot was lost, doubled or damaged. Kills: {dict(places)}")

@@ -7,5 +7,6 @@ from tests.store import kills
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
-def test_a_run_survives_kills(tmp_path):
-    assert kills.survive(4, seed=1, root=tmp_path).total() == 4
+@pytest.mark.parametrize(("best", "count"), [(False, 4), (True, 2)])
+def test_a_run_survives_kills(tmp_path, best, count):
+    assert kills.survive(count, seed=1, root=tmp_path, best=best).total() == count
