@@ -5,6 +5,7 @@ theme: readthedocs
 nav:
   - index.md
   - Train:
+      - one_line.md
       - training.md
       - choosing.md
       - schedules.md
