@@ -81,6 +81,7 @@ class BestEnsemble:
         self._validation: Validation | None = None
         self._numbers = itertools.count(manifest.num_cycles + 1)
         self._window_score: Score | None = None
+        self._last_score: Score | None = None
         self._training_loss = self._loss_before = math.inf
         self._earlier: Mixture | None = None
         self._listed: list[Candidate] = []
@@ -132,7 +133,7 @@ class BestEnsemble:
             weights = own = candidates.read(self.variables)
             logs = self._isolated(lambda one: one.score([(one.predict(own), 1.0)], {}))
         if logs and self._monitor.settle(self._model, logs, self._probe):
-            score = self._monitor.score(logs)
+            score = self._last_score = self._monitor.score(logs)
             self._window_score = min(score, self._window_score or score)
             for unscored in (one for one in self.pool.others if one.score is None):
                 unscored.score = score
@@ -188,11 +189,13 @@ class BestEnsemble:
     def finish(self, place: Place, num_windows: int) -> None:
         """Make the final choice, for which at most `num_windows` windows are run."""
         own = self._own(place)
-        if self.pool.best:
+        if best := self.pool.best:
             if not self._keeps_single:  # Restarts have run them all already.
                 self.pool.thin(num_windows)
-            if not self._tried(lambda: self._choose(list(self.pool), own, is_final=True)):
-                self.list_best_epoch()
+            is_chosen = self._tried(lambda: self._choose(list(self.pool), own, is_final=True))
+            if not is_chosen and best.rank <= self._score_to_beat():
+                own_score = best.score if own is best else self._last_score
+                self._list(alone(best.number), best.score, own_score)
         elif _is_finite(own):
             self._choose_cautiously(own)
 

@@ -364,3 +364,11 @@ def test_a_bad_argument_fails_before_the_first_step(run, options, message):
 def test_a_fit_has_one_of_the_two_callbacks(run, tmp_path):
     with pytest.raises(ValueError, match="only one"):
         fit_noisy(noisy_model(), 2, keeper(run), ks.SnapshotCheckpoint(tmp_path / "other"))
+
+
+def test_where_mixtures_cannot_be_scored_the_best_epoch_is_kept(run, monkeypatch):
+    monkeypatch.setattr("keras_snapshot.scoring.validation.Validation.score", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="keeps the best epoch alone"):
+        losses = fit_noisy(noisy_model(), 8, keeper(run)).history["val_loss"]
+    assert scores(load(run))["loss"] == pytest.approx(min(losses))
+    assert manifest(run)["selection"]["model_score"] == losses[-1]
