@@ -28,7 +28,8 @@ class Backups:
     Args:
         fit: The call. Its callbacks that `have_begun` have had their `on_train_begin`.
         processes: Of which the chief writes.
-        before_each: What to do before a backup that Keras finds due.
+        before_each: What to do before a backup that Keras finds due. If it returns `False`, that
+            backup waits for `save_postponed`.
         writing: The scope in which a backup is written. It gives plain data to keep with it.
     """
 
@@ -37,12 +38,13 @@ class Backups:
         fit: RunningFit,
         have_begun: list[keras.callbacks.Callback],
         processes: Processes,
-        before_each: Callable[[], None],
+        before_each: Callable[[], bool | None],
         writing: Callable[[], contextlib.AbstractContextManager[Notes]],
     ) -> None:
         self._processes, self._before_each, self._writing = processes, before_each, writing
         self._copies: list[Backup] = []
         self._restored: tuple[str, Notes] | None = None
+        self._postponed: list[Backup] = []
         self._has_saved = False
         for original in fit.callbacks:
             if isinstance(original, keras.callbacks.BackupAndRestore):
@@ -74,6 +76,10 @@ class Backups:
             for backup in self._copies:
                 self._save(backup)
 
+    def save_postponed(self) -> None:
+        while self._postponed:
+            self._when_due(self._postponed.pop(0))
+
     def bring_up_to_date(self) -> None:
         """At the end of training, have each backup that is kept hold the last step."""
         for backup in self._copies:
@@ -99,8 +105,10 @@ class Backups:
             self._restored = backup.backup_dir, notes
 
     def _when_due(self, backup: Backup) -> None:
-        self._before_each()
-        self._save(backup)
+        if self._before_each() is False:
+            self._postponed.append(backup)
+        else:
+            self._save(backup)
 
     def _save(self, backup: Backup) -> None:
         model = backup.model

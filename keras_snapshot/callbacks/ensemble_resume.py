@@ -77,7 +77,9 @@ def _taken_up(run: Manifest, writer: SnapshotWriter, model: keras.Model) -> Mani
 def _go_to(saved: Progress, fit: RunningFit) -> None:
     """Begin at the batch of the backup. Keras would go through that epoch's batches again."""
     steps = fit.steps_per_epoch
-    if steps and saved.executions * fit.model.steps_per_execution >= steps:
+    if (
+        steps and saved.executions * fit.model.steps_per_execution >= steps
+    ):  # Its epochs were longer.
         saved.end_epoch()
     if saved.executions and steps and fit.data_batches in (None, steps):
         fit.begin_at(saved.epoch, saved.executions)

@@ -87,6 +87,7 @@ class Watch:
                 lambda: Batches.of(options.validation_data, model, fit.validation_batch_size)
             )
         self._backups.check_writable()
+        self._is_restored = self._backups.restored() is not None
         self._manifest, progress = ensemble_resume.open_run(
             fit, writer, self._processes, self._backups, options.overwrite
         )
@@ -177,7 +178,9 @@ class Watch:
             self._open_window()
         if self._options.restart is not None and not self._fit.model.stop_training:
             self._judge_round(best, epoch, closes)
-        self._backups.ensure_one()
+        self._backups.save_postponed()
+        if not self._is_restored:
+            self._backups.ensure_one()
         if epoch + 1 < self._fit.epochs:
             self._on_chief(lambda: best.update(place))
 
@@ -324,9 +327,10 @@ class Watch:
             )
         return self._best
 
-    def _before_backup(self) -> None:
-        """The directory must not be behind a backup."""
+    def _before_backup(self) -> bool:
+        """The directory must not be behind a backup, nor may a resume pass over a validation."""
         self._on_chief(self._begin_writing().list_best_epoch)
+        return self._progress.executions != self._windows.per_epoch
 
     @contextlib.contextmanager
     def _notes(self) -> Iterator[Notes]:

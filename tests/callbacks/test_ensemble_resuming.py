@@ -107,3 +107,13 @@ def test_a_fit_without_validation_data_does_not_replace_a_validated_ensemble(run
     with pytest.raises(ValueError, match="was chosen on validation data"):
         fit_noisy(model, 2, keeper(run), validation_freq=3)
     assert manifest(run) == before
+
+
+def test_a_backup_at_an_epochs_last_batch_does_not_skip_its_validation(run, tmp_path):
+    def script(*others):
+        backup = callbacks.BackupAndRestore(tmp_path / "backup", save_freq=5)
+        return fit_noisy(noisy_model(), 4, backup, keeper(run), *others)
+
+    with pytest.raises(CrashError):
+        script(crash_after(10))
+    assert script().epoch == [1, 2, 3]
