@@ -101,6 +101,8 @@ class Watch:
         self._progress = progress or Progress(
             self._manifest.run_id, str(writer.directory), rates, last_round + 1
         )
+        if not self._is_restored:  # An interrupted epoch begins again.
+            self._progress.executions = 0
         writer.saver.check(model, self._manifest, self._processes)
         writer.manifest = self._manifest
         writer.lock()
@@ -108,12 +110,9 @@ class Watch:
             fit.steps_per_epoch, model.steps_per_execution
         )
         self._windows = Windows(fit.epochs, per_epoch, options.restart is not None)
+        seen = optimizers.batches_seen(model.optimizer)
         for rate in map(trainer_utils.rate_source, optimizers.leaves(model.optimizer)[:1]):
-            seen, ends = (
-                optimizers.batches_seen(model.optimizer),
-                schedules.cycle_ends(rate),
-            )
-            self._cycle_ends.extend(end for end in ends or () if end > seen)
+            self._cycle_ends.extend(end for end in schedules.cycle_ends(rate) or () if end > seen)
         if options.restart not in (None, "all") and model.built:
             self._first_weights = self._on_chief_alone(
                 lambda: candidates.read(candidates.changing_weights(model))
@@ -237,10 +236,8 @@ class Watch:
         """Keep the weights if a cycle has ended. Return how many executions the next is away."""
         ends, is_due, wait = self._cycle_ends, False, arguments.MAX_STEP
         if ends:
-            seen, per_execution = (
-                optimizers.batches_seen(model.optimizer),
-                model.steps_per_execution,
-            )
+            seen = optimizers.batches_seen(model.optimizer)
+            per_execution = model.steps_per_execution
             while ends and seen + per_execution > ends[0]:
                 is_due = bool(ends.popleft())
             wait = (ends[0] - seen) // per_execution if ends else wait
@@ -277,11 +274,9 @@ class Watch:
             progress.is_round_over = False
             return
         self._on_chief(best.end_round)
-        first = (
-            []
-            if choice == "all"
-            else self._from_chief(best, lambda: best.start and best.start.weights)
-        )
+        first = []
+        if choice != "all":
+            first = self._from_chief(best, lambda: best.start and best.start.weights)
         with self._processes.scope():
             restarts.begin_round(
                 model, self._fit.callbacks, progress, first, choice, self._manifest.seed
@@ -353,11 +348,8 @@ class Watch:
         per_update = max(
             leaf.gradient_accumulation_steps or 1 for leaf in optimizers.leaves(optimizer)
         )
-        return (
-            batches // per_update,
-            epoch or progress.epoch + bool(progress.executions),
-            progress.round,
-        )
+        epoch = epoch or progress.epoch + bool(progress.executions)
+        return batches // per_update, epoch, progress.round
 
     def _on_chief(self, task: Callable[[], T]) -> T:
         model = self._model
