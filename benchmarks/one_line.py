@@ -43,6 +43,8 @@ class Task:
             for script in one_line_tables.SCRIPTS:
                 found = self.run(script, self.tuned(script), seed, watched=True)
                 yield from self._rows(script, seed, found, ("single", "calibrated", "ensemble"))
+            found = self.run("held", self.tuned("held"), seed, watched=True)
+            yield from self._rows("held", seed, found, ("single", "calibrated", "ensemble"))
             for budget in (1, 2):
                 found = self.run("restart", self.tuned("restart"), seed, budget, watched=True)
                 yield from self._rows(f"restart x{budget}", seed, found, ("ensemble",))
@@ -51,8 +53,9 @@ class Task:
         yield from self._rows("deep ensemble", 0, self.deep_ensemble(), ("calibrated", "ensemble"))
 
     def tuned(self, script):
-        """The rate with the least validation loss. Only `restart` is judged by its ensemble."""
-        runs = {one: self.run(script, one, TUNING_SEED, 1, script == "restart") for one in RATES}
+        """The rate with the least validation loss. Only our recipes go by their ensemble."""
+        is_ours = script not in one_line_tables.SCRIPTS
+        runs = {one: self.run(script, one, TUNING_SEED, watched=is_ours) for one in RATES}
         return min(runs, key=lambda rate: runs[rate]["val_loss"])
 
     def run(self, script, rate, seed, budget=1, watched=False):
@@ -80,9 +83,11 @@ class Task:
         keras.utils.set_random_seed(seed)
         (x, y), epochs, schedule = self.data["train"], budget * tasks.epochs_of(self.name), rate
         callbacks = [best := BestEpoch()]
+        steps = epochs * math.ceil(len(x) / tasks.BATCH_SIZE)
         if script == "cosine":
-            steps = epochs * math.ceil(len(x) / tasks.BATCH_SIZE)
             schedule = keras.optimizers.schedules.CosineDecay(rate, steps)
+        elif script == "held":
+            schedule = ks.WarmupStableDecay(rate, steps)
         elif script == "plateau":
             epochs *= 2  # As a limit.
             callbacks.append(keras.callbacks.ReduceLROnPlateau(factor=0.3, patience=3))

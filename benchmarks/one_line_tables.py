@@ -8,6 +8,7 @@ SCRIPTS = {
     "cosine": "`CosineDecay`",
 }
 BUDGETS = {
+    ("held", "ensemble"): "`WarmupStableDecay`, one run's epochs",
     ("restart x1", "ensemble"): '`restart="all"`, one run\'s epochs',
     ("restart x2", "ensemble"): '`restart="all"`, two runs\' epochs',
     ("cosine x2", "calibrated"): "One model, two runs' epochs",

@@ -1,4 +1,4 @@
-"""Search for `--method best` on validation data, or check it on test data beside its rivals.
+"""Search for `--method redraw` on validation data, or check it on test data beside its rivals.
 
     python -m benchmarks.recipe search cifar100 cifar100.npz
     python -m benchmarks.recipe check letters letter-recognition.data
@@ -22,7 +22,7 @@ TASKS = {
     "fashion_mnist": "--network convnet --no-augment --epochs 20",
     "letters": "--network mlp --epochs 40",
 }
-RIVALS = ("single", "cosine", "snapshot", "best")
+RIVALS = ("single", "cosine", "snapshot", "redraw")
 CHECKED_WITH = {"cifar100": "--learning-rate 0.2"}  # The better rate on validation data.
 
 SEARCHED_WITH = {
@@ -32,23 +32,23 @@ SEARCHED_WITH = {
 CANDIDATES = [
     "cosine",
     "snapshot",
-    "best",
-    "best --rescale",
-    "best --rescale --first-cycle 0.5",
-    "best --rescale --num-snapshots 3",
-    "best --rescale --restart-peak 2",
-    "best --rescale --restart-warmup 0.2",
-    "best --rescale --reinitialize 1",
-    "best --reinitialize 0 --restart-peak 2",
-    "best --reinitialize 0 --first-cycle 0.5 --triangular",
+    "redraw",
+    "redraw --rescale",
+    "redraw --rescale --first-cycle 0.5",
+    "redraw --rescale --num-snapshots 3",
+    "redraw --rescale --restart-peak 2",
+    "redraw --rescale --restart-warmup 0.2",
+    "redraw --rescale --reinitialize 1",
+    "redraw --reinitialize 0 --restart-peak 2",
+    "redraw --reinitialize 0 --first-cycle 0.5 --triangular",
 ]
 MORE_CANDIDATES = {
     "cifar100": [
-        "best --rescale --reinitialize 3",
-        "best --rescale --reinitialize 11",
+        "redraw --rescale --reinitialize 3",
+        "redraw --rescale --reinitialize 11",
         *(f"{one} --learning-rate 0.2" for one in CANDIDATES[:4]),
     ],
-    "fashion_mnist": ["best --seed 1", "best --rescale --seed 1"],
+    "fashion_mnist": ["redraw --seed 1", "redraw --rescale --seed 1"],
 }
 
 

@@ -10,7 +10,12 @@ from keras_snapshot.ensemble.snapshot_cascade import SnapshotCascade
 from keras_snapshot.ensemble.snapshot_ensemble import SnapshotEnsemble
 from keras_snapshot.momentum.loss_variation import LossVariation
 from keras_snapshot.momentum.rolloff_sgd import RolloffSGD
-from keras_snapshot.schedules import CosineCycles, CyclicSchedule, TriangularCycles
+from keras_snapshot.schedules import (
+    CosineCycles,
+    CyclicSchedule,
+    TriangularCycles,
+    WarmupStableDecay,
+)
 from keras_snapshot.store.writer import SnapshotWriter
 from keras_snapshot.tuning.averaging import average_weights
 from keras_snapshot.tuning.distillation import distill
@@ -31,6 +36,7 @@ __all__ = [
     "SnapshotEnsemble",
     "SnapshotWriter",
     "TriangularCycles",
+    "WarmupStableDecay",
     "average_weights",
     "build_cascade",
     "calibrate",

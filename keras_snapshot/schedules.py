@@ -15,6 +15,8 @@ from keras_snapshot.compat.running_fit import current_fit
 from keras_snapshot.utils import arguments, optimizers
 from keras_snapshot.utils.arguments import MAX_SNAPSHOTS
 
+DECAY_SHARE = 0.4
+
 _BLOCK = 4096
 _FLOAT32_ERROR = 2.0**-20
 
@@ -256,6 +258,52 @@ class TriangularCycles(CyclicSchedule):
 
     def anneal(self, position: Any, length: Any) -> Any:
         return (length - position) / length
+
+
+@keras.saving.register_keras_serializable("keras_snapshot")
+class WarmupStableDecay(CyclicSchedule):
+    """A learning rate that is held, and then falls in a line. It suits `EnsembleCheckpoint`.
+
+    While the rate is high, the means of the weights differ enough to gain from being combined.
+
+    Args:
+        initial_learning_rate: The rate that is held.
+        total_steps: The steps of the run: epochs times batches.
+        decay_share: The share of the steps after any warm-up in which the rate falls.
+        **kwargs: The options of `CyclicSchedule`, such as `warmup_steps`. There is one cycle,
+            unless `num_cycles` or `cycle_lengths` gives more.
+
+    Raises:
+        ValueError: If `decay_share` is not above 0 and at most 1, or another value is out of range.
+
+    Example:
+        ```python
+        optimizer = keras.optimizers.AdamW(ks.WarmupStableDecay(0.01, total_steps=5000))
+        ```
+    """
+
+    def __init__(
+        self,
+        initial_learning_rate: float | Sequence[float],
+        total_steps: int | None = None,
+        *,
+        decay_share: float = DECAY_SHARE,
+        **kwargs: Any,
+    ) -> None:
+        if kwargs.get("cycle_lengths") is None:
+            kwargs.setdefault("num_cycles", 1)
+        super().__init__(initial_learning_rate, total_steps, **kwargs)
+        self.decay_share = arguments.non_negative("decay_share", decay_share)
+        if not 0 < self.decay_share <= 1:
+            raise ValueError(
+                f"`decay_share` must be above 0, and at most 1. Received: {decay_share!r}."
+            )
+
+    def anneal(self, position: Any, length: Any) -> Any:
+        return ops.minimum((length - position) / (self.decay_share * length), 1)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "decay_share": self.decay_share}
 
 
 class InstalledRate:

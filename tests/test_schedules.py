@@ -170,3 +170,23 @@ def test_triangular_cycles_rise_and_fall_in_lines():
     )
     expected = [0.4, 0.6, 0.8, 1, 0.8, 0.6, 0.4, 0.6, 1, 0.6]
     np.testing.assert_allclose(rates(schedule, range(10)), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"total_steps": 10}, [1] * 7 + [0.75, 0.5, 0.25]),
+        ({"total_steps": 5, "warmup_steps": 1, "decay_share": 1}, [0.5, 1, 0.75, 0.5, 0.25]),
+        ({"cycle_lengths": [4, 2], "decay_share": 0.5}, [1, 1, 1, 0.5, 1, 1]),
+    ],
+)
+def test_a_stable_rate_is_held_and_then_falls_in_a_line(options, expected):
+    saved = keras.optimizers.schedules.serialize(ks.WarmupStableDecay(1.0, **options))
+    schedule = keras.optimizers.schedules.deserialize(saved)
+    np.testing.assert_allclose(rates(schedule, range(len(expected))), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("share", [0, 40, -0.1])
+def test_a_decay_share_out_of_range_is_refused(share):
+    with pytest.raises(ValueError, match="`decay_share` must be"):
+        ks.WarmupStableDecay(0.1, 10, decay_share=share)

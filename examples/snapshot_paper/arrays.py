@@ -36,6 +36,10 @@ class Arrays:
         """Endless batches that begin with the range `epochs`. An epoch's order is its own."""
         return _Batches(self, batch_size, seed, epochs.start)
 
+    def for_validation(self, batch_size):
+        """Arguments of `fit`."""
+        return {"validation_data": (self.images, self.labels), "validation_batch_size": batch_size}
+
     def for_judging(self, batch_size):
         """Arguments of `evaluate`."""
         return {"x": self.images, "y": self.labels, "batch_size": batch_size}

@@ -30,18 +30,20 @@ def run(options, settings):
         out.end_training(backup.seconds)
 
     manifest, seconds = out.manifest, out.state["epoch_seconds"]
-    if len(manifest["snapshots"]) < settings["num_snapshots"]:
+    is_chosen = settings["method"] == "best"
+    if len(manifest["snapshots"]) < (1 if is_chosen else settings["num_snapshots"]):
         sys.exit(
             f"Training left {len(manifest['snapshots'])} of {settings['num_snapshots']} snapshots, "
             "so there is no result. If it diverged, try a lower --learning-rate in a new --out."
         )
-    ensemble = ks.SnapshotEnsemble.from_directory(out.snapshots, member_weights="equal")
+    weights = None if is_chosen else "equal"
+    ensemble = ks.SnapshotEnsemble.from_directory(out.snapshots, member_weights=weights)
     result = {
         # A network that never saw a flip or a shift is worse with them.
         **judging.judge(ensemble, judged, views=settings["augment"], verbose=options.verbose),
         "seconds": round(sum(seconds), 1),
         "first_epoch_seconds": round(seconds[0], 1),  # This one includes compilation.
-        "schedule": manifest["plan"]["schedules"][0],
+        "schedule": _schedule(settings, train) if is_chosen else manifest["plan"]["schedules"][0],
         "snapshot_steps": [snapshot["step"] for snapshot in manifest["snapshots"]],
         "train_images": len(train),
         "judged_images": len(judged),
@@ -53,14 +55,28 @@ def run(options, settings):
     return result
 
 
+def _steps_per_epoch(settings, train):
+    held_out = methods.images_to_choose_on(settings["method"], len(train))
+    return (len(train) - held_out) // settings["batch_size"]
+
+
+def _schedule(settings, train):
+    steps = settings["epochs"] * _steps_per_epoch(settings, train)
+    return keras.optimizers.schedules.serialize(methods.rate_and_arguments(settings, steps)[0])
+
+
 def _train(settings, train, num_classes, out, backup, verbose):
     batch_size, epochs, seed = settings["batch_size"], settings["epochs"], settings["seed"]
-    steps = len(train) // batch_size
+    steps, validation = _steps_per_epoch(settings, train), {}
     if epochs * steps < settings["num_snapshots"]:
         sys.exit(
             f"{len(train)} training images in batches of {batch_size} give {epochs * steps} steps, "
             "fewer than the snapshots. Lower --batch-size or --num-snapshots, or raise --epochs."
         )
+    kind = RescalingCheckpoint if settings.get("rescale") else ks.SnapshotCheckpoint
+    if held_out := methods.images_to_choose_on(settings["method"], len(train)):
+        train, chosen_on = train.divided(held_out, len(train) - held_out)
+        kind, validation = ks.EnsembleCheckpoint, chosen_on.for_validation(batch_size)
     keras.utils.set_random_seed(seed)
     model = networks.build(
         settings["network"],
@@ -79,7 +95,6 @@ def _train(settings, train, num_classes, out, backup, verbose):
     if done := len(backup.seconds):
         print(f"Resuming after epoch {done} of {epochs}")
     # A run that stopped before its first backup starts again, and takes the same snapshots.
-    kind = RescalingCheckpoint if settings.get("rescale") else ks.SnapshotCheckpoint
     snapshots = kind(out.snapshots, overwrite=not done, verbose=verbose, **arguments)
     model.fit(
         train.for_training(batch_size, seed, range(done, epochs)),
@@ -88,4 +103,5 @@ def _train(settings, train, num_classes, out, backup, verbose):
         shuffle=False,
         verbose=verbose,
         callbacks=[snapshots, backup, resuming.SeedEachEpoch(seed)],
+        **validation,
     )

@@ -15,6 +15,7 @@ SCHEDULES = {
     for kind in (
         ks.CosineCycles,
         ks.TriangularCycles,
+        ks.WarmupStableDecay,
         keras.optimizers.schedules.PiecewiseConstantDecay,
     )
 }
@@ -54,9 +55,10 @@ def draw(results):
 def _schedule(ax, run):
     schedule = SCHEDULES[run["schedule"]["class_name"]].from_config(run["schedule"]["config"])
     ends = np.array(run["snapshot_steps"])
-    steps = np.unique([*np.linspace(0, ends[-1] - 1, 200, dtype=int), *ends - 1, *ends[:-1]])
+    total = getattr(schedule, "total_steps", ends[-1])
+    steps = np.unique([*np.linspace(0, total - 1, 200, dtype=int), *ends - 1, *ends[ends < total]])
     rates = np.array([float(schedule(int(step))) for step in steps])
-    epochs = (steps + 1) * run["settings"]["epochs"] / ends[-1]
+    epochs = (steps + 1) * run["settings"]["epochs"] / total
     saved = np.isin(steps, ends - 1)
     ax.plot(epochs, rates)
     ax.plot(epochs[saved], rates[saved], "o", color="C3", clip_on=False)

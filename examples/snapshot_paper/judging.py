@@ -18,7 +18,11 @@ def judge(ensemble, data, views, verbose):
         figures["correlation"] = [[value and round(value, 4) for value in row] for row in rows]
     if views:
         viewers = list(ensemble.members) * (SINGLE_MODEL_VIEWS if count == 1 else 1)
-        viewed = ks.SnapshotEnsemble(viewers, views=ks.ImageView.spread(len(viewers)))
+        viewed = ks.SnapshotEnsemble(
+            viewers,
+            member_weights=ensemble.member_weights if count > 1 else None,
+            views=ks.ImageView.spread(len(viewers)),
+        ).derive(temperatures={"label": ensemble.temperature})
         figures["with_views"] = _scores(report(viewed)["ensemble"])
     return figures
 

@@ -1,10 +1,12 @@
-"""Each method as a learning rate and the arguments of `SnapshotCheckpoint`."""
+"""Each method as a learning rate and the arguments of its callback."""
+
+import math
 
 import keras
 
 import keras_snapshot as ks
 
-METHODS = ("single", "cosine", "dropout", "nocycle", "singlecycle", "snapshot", "best")
+METHODS = ("single", "cosine", "dropout", "nocycle", "singlecycle", "snapshot", "redraw", "best")
 SINGLE_MODELS = ("single", "cosine", "dropout")
 PLAIN_CYCLES = {
     "first_cycle": 0,
@@ -23,8 +25,13 @@ LAST_BLOCK_AND_HEAD = {
 }
 
 
-def best_recipe(network):
-    """The settings of `--method best`: the paper's cycles, redrawing the last block and head."""
+def images_to_choose_on(method, available):
+    """How many of the training images a method holds out, and does not train on."""
+    return min(1000, math.ceil(available / 10)) if method == "best" else 0
+
+
+def redraw_recipe(network):
+    """The settings of `--method redraw`: the paper's cycles, redrawing the last block and head."""
     return {**PLAIN_CYCLES, "reinitialize": LAST_BLOCK_AND_HEAD[network]}
 
 
@@ -39,6 +46,8 @@ def rate_and_arguments(settings, steps):
             return falls, {"save_at_steps": [steps * (i + 1) // count for i in range(count)]}
         case "cosine" | "snapshot":
             return peak, {"num_snapshots": count}
+        case "best":
+            return ks.WarmupStableDecay(peak, steps), {"max_members": count}
         case "singlecycle":
             return peak, {"num_snapshots": count, "reinitialize": "all"}
     arguments = {"num_snapshots": count, "reinitialize": settings["reinitialize"] or None}

@@ -74,6 +74,9 @@ class Photos:
         examples = examples.map(self._decoded, num_parallel_calls=tf.data.AUTOTUNE)
         return examples.batch(batch_size, drop_remainder=True).prefetch(tf.data.AUTOTUNE)
 
+    def for_validation(self, batch_size):
+        return {"validation_data": self.for_judging(batch_size)["x"]}
+
     def for_judging(self, batch_size):
         examples = self._encoded().map(self._decoded, num_parallel_calls=tf.data.AUTOTUNE)
         return {"x": examples.batch(batch_size).prefetch(tf.data.AUTOTUNE)}

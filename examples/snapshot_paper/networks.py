@@ -33,6 +33,13 @@ def convnet(x, dropout):
     return dropped(activated(layers.Dense(128, use_bias=False)(layers.Flatten()(x))), dropout)
 
 
+def cifar_convnet(x, dropout):
+    """Three convolutions, which a CPU trains on all of CIFAR in half an hour."""
+    for filters in (32, 64, 128):
+        x = activated(layers.MaxPooling2D()(convolution(x, filters)))
+    return dropped(layers.Flatten()(x), dropout)
+
+
 def mlp(x, dropout):
     """Three dense layers, for rows of a table."""
     x = layers.Flatten()(x)
@@ -104,6 +111,7 @@ NETWORKS = {
     "resnet20": partial(resnet, depth=20),
     "wide_resnet16_4": wide_resnet16_4,
     "small_resnet": small_resnet,
+    "cifar_convnet": cifar_convnet,
     "convnet": convnet,
     "mlp": mlp,
 }

@@ -51,7 +51,7 @@ def make_parser():
     add("--data-dir", help="where tensorflow-datasets keeps its files")
     add("--backup-seconds", type=number(float, 0), default=30, help="least time between two (30)")
     add("--verbose", type=int, choices=(0, 1, 2), default=2, help="1 shows steps, 2 epochs (2)")
-    add = parser.add_argument_group("variations of --method best").add_argument
+    add = parser.add_argument_group("variations of --method redraw").add_argument
     add("--first-cycle", type=number(float, 0, 1), help="its share of the run; 0 for an equal one")
     add("--reinitialize", type=number(int, 0), help="the last layers to redraw at each restart")
     add("--restart-peak", type=rate, help="later peaks, as a multiple of the first")
@@ -66,12 +66,12 @@ def parse(arguments=None):
     parser = make_parser()
     options = parser.parse_args(arguments)
     name = data.name_of(options.data)
-    defaults, ours = paper.recipe(options.network, name), methods.best_recipe(options.network)
+    defaults, ours = paper.recipe(options.network, name), methods.redraw_recipe(options.network)
     given = {key: value for key, value in vars(options).items() if value is not None}
-    if options.method == "best":
+    if options.method == "redraw":
         defaults.update(ours)
     elif strays := sorted(given.keys() & ours.keys() - defaults.keys()):
-        parser.error(f"--{strays[0].replace('_', '-')} goes with --method best only")
+        parser.error(f"--{strays[0].replace('_', '-')} goes with --method redraw only")
     settings = {"network": options.network, "data": name, "method": options.method}
     settings.update({key: given.get(key, value) for key, value in defaults.items()})
     settings.update(
@@ -81,6 +81,6 @@ def parse(arguments=None):
         parser.error(f"--epochs is required: there is no default for {options.network} on {name}")
     if options.method in methods.SINGLE_MODELS:
         settings["num_snapshots"] = 1
-    elif settings["num_snapshots"] < 2:
+    elif settings["num_snapshots"] < 2 and options.method != "best":
         parser.error(f"--method {options.method} needs two snapshots. For one, use --method cosine")
     return options, settings

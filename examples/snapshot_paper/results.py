@@ -137,7 +137,7 @@ def departures(result):
     """Phrases for whatever in this run is not the paper's recipe, or is not known to be."""
     settings = result["settings"]
     usual = {**paper.recipe(settings["network"], settings["data"]), **methods.PLAIN_CYCLES}
-    usual.update(distribute=False, reinitialize=None)  # `best` always says what it redraws.
+    usual.update(distribute=False, reinitialize=None)  # `redraw` always says what it redraws.
     if settings["method"] in methods.SINGLE_MODELS:
         usual["num_snapshots"] = 1
     phrases = [

@@ -75,6 +75,7 @@ class BestEnsemble:
         self._monitor, self._max_members, self._keeps_single = monitor, max_members, keeps_single
         self.variables = candidates.changing_weights(model)
         self.pool, self._mean = Pool(max_members), RunningMean(self.variables)
+        self._mean_of_windows = RunningMean(self.variables)  # Of all in the round under way.
         self.batches: Batches | None = None
         self.uses_fits_data = True
         self.start: Candidate | None = None
@@ -109,6 +110,7 @@ class BestEnsemble:
 
     def end_round(self) -> None:
         self._mean, self._window_score = RunningMean(self.variables), None
+        self._mean_of_windows = RunningMean(self.variables)
         self.pool.end_round()
 
     def sample(self) -> None:
@@ -122,6 +124,8 @@ class BestEnsemble:
         window = self._new("mean", self._mean.take(), place)
         window.score, self._window_score = self._window_score, None
         window.loss_before, self._loss_before = self._loss_before, self._training_loss
+        if _is_finite(window):
+            self._mean_of_windows.add(window.weights)
         self.pool.add_window(window)
 
     def after_epoch(
@@ -251,6 +255,9 @@ class BestEnsemble:
         pool = list(dict.fromkeys([*pool, own]))
         list(map(self._run, pool))
         search = self._search(pool, may_be_rough=not is_final)
+        if is_final and search.is_trusted and self._mean_of_windows.total > 1:
+            pool.append(self._extrapolated(search))
+            search = self._search(pool)
         finite = [one for one in pool if math.isfinite(search.score(alone(one.number))[1])]
         if self._max_members == 1 and is_final and finite[1:]:
             finite.append(self._mean_across(finite, search))
@@ -266,6 +273,13 @@ class BestEnsemble:
         spare = [single] if self._keeps_single and not is_final else []
         self._list(mixture, search.check(mixture), search.check(alone(own.number)), pool, spare)
         return True
+
+    def _extrapolated(self, search: Search) -> Candidate:
+        """A mean lags behind training that still gains, and this makes up for it."""
+        leader = min(self.pool.windows, key=lambda one: search.score(alone(one.number)))
+        behind = self._mean_of_windows.take()
+        weights = candidates.extrapolated(self.variables, behind, leader.weights)
+        return self._new("extrapolated", weights, (leader.step, leader.epoch, leader.round))
 
     def _mean_across(self, pool: list[Candidate], search: Search) -> Candidate:
         """One network with the mean weights of the best ensemble within the best round."""

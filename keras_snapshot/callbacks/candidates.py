@@ -18,6 +18,7 @@ NUM_WINDOWS = 7
 
 _OF_EACH_EARLIER_ROUND = 2
 _LEAST_OF_ROUND = 3
+_FURTHER = 0.5  # Of the way from the mean of a round's windows to the best of them.
 _WEIGHT_OF_SCORE = 3  # A score worse by a third counts as a gap that is e times smaller.
 
 
@@ -81,6 +82,19 @@ class RunningMean:
         return sums
 
 
+def extrapolated(variables: list[keras.Variable], behind: Weights, reached: Weights) -> Weights:
+    """`reached`, with its trainable weights moved on, in the direction that they came by."""
+    weights = dict(reached)
+    for variable in (one for one in variables if one.trainable):
+        value = reached[key := id(variable)]
+        if keras.backend.is_float_dtype(variable.dtype):
+            value = (value + _FURTHER * (value - behind[key])).astype(value.dtype)
+            if variable.constraint:
+                value = on_host(variable.constraint(keras.ops.convert_to_tensor(value)))
+            weights[key] = np.asarray(value)
+    return weights
+
+
 class Pool:
     """The candidates that are still worth their memory.
 
@@ -94,7 +108,7 @@ class Pool:
     def __init__(self, max_members: int) -> None:
         self._max_windows = max(NUM_WINDOWS, max_members + 2)
         self._max_others = self._max_windows - 1
-        self.capacity = self._max_windows + self._max_others + 2
+        self.capacity = self._max_windows + self._max_others + 3
         self.windows: list[Candidate] = []
         self.others: list[Candidate] = []
         self.loaded: list[Candidate] = []

@@ -20,9 +20,9 @@ class EnsembleCheckpoint(RunCallback):
     """Keeps the best ensemble of a run, as `ModelCheckpoint` keeps the best model.
 
     It works with any optimizer, schedule and other callbacks, and changes nothing in the training.
-    The candidates are means of the weights over windows of steps, the best epoch, the ends of any
-    cycles, and the weights that `fit` ends with. It weights and calibrates them on the validation
-    data, on which the result is no worse than the model itself.
+    The candidates are means of the weights over windows of steps, a step beyond the best of those,
+    the best epoch, the ends of any cycles, and the weights that `fit` ends with. It weights and
+    calibrates them on the validation data, on which the result is no worse than the model itself.
 
     Args:
         directory: Where the run is kept: a path, or a URL such as `"gs://bucket/run"`. One
@@ -32,8 +32,8 @@ class EnsembleCheckpoint(RunCallback):
         mode: `"min"` or `"max"`, for a metric whose direction `"auto"` cannot find by trial.
         restart: Layers to draw afresh once a round of training stops gaining: `"all"`, a list of
             names, or a number of last layers. The others return to their first weights. `epochs`
-            becomes a budget, and the model is left with the best single weights. It needs a float
-            learning rate and validation data.
+            becomes a budget, over the last 40% of which the rate falls, and the model is left with
+            the best single weights. It needs a float learning rate and validation data.
         validation_data: Data to choose on in place of `fit`'s, in any form that `fit` takes.
         overwrite: Whether to delete another run's snapshots from `directory`, rather than refuse
             it. A run that is being resumed is never deleted, nor is any other file.

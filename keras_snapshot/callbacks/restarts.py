@@ -1,5 +1,6 @@
 """Starting a further round within one `fit`, as a separate run of the script would begin."""
 
+import math
 from typing import Any
 
 import keras
@@ -7,11 +8,36 @@ import keras
 from keras_snapshot.callbacks import reinitialize
 from keras_snapshot.callbacks.progress import Progress
 from keras_snapshot.compat import trainer_utils
-from keras_snapshot.schedules import float_rates
+from keras_snapshot.schedules import DECAY_SHARE, float_rates
 from keras_snapshot.utils import copying, optimizers
 from keras_snapshot.utils.trials import random_state_kept
 
 _JUDGES = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau)
+
+
+class Cooldown:
+    """A ceiling on the float rates, which falls in a line over the last epochs of the budget."""
+
+    def __init__(self, optimizer: keras.Optimizer, progress: Progress, epochs: int) -> None:
+        self._optimizer, self._progress, self._epochs = optimizer, progress, epochs
+        self._share = 1.0
+
+    def apply(self) -> None:
+        left = self._epochs - self._progress.epoch
+        budget = max(self._epochs - self._progress.first_epoch, left)
+        self._share = min((left - 0.5) / (DECAY_SHARE * budget), 1)
+        for variable, rate in self._lowered():
+            variable.assign(min(float(variable.numpy()), self._share * rate))
+
+    def undo(self) -> None:
+        """Give the user's rates back, unless something else has set them since."""
+        for variable, rate in self._lowered():
+            if math.isclose(variable.numpy(), self._share * rate, rel_tol=1e-6):
+                variable.assign(rate)
+
+    def _lowered(self) -> list[tuple[keras.Variable, float]]:
+        pairs = zip(float_rates(self._optimizer), self._progress.rates, strict=False)
+        return list(pairs) if self._share < 1 else []
 
 
 def check(model: keras.Model, callbacks: list[keras.callbacks.Callback], validates: bool) -> None:

@@ -99,7 +99,7 @@ class Watch:
             )
         last_round = max((one.round for one in self._manifest.snapshots), default=0)
         self._progress = progress or Progress(
-            self._manifest.run_id, str(writer.directory), rates, last_round + 1
+            self._manifest.run_id, str(writer.directory), rates, last_round + 1, fit.first_epoch
         )
         if not self._is_restored:  # An interrupted epoch begins again.
             self._progress.executions = 0
@@ -118,6 +118,8 @@ class Watch:
                 lambda: candidates.read(candidates.changing_weights(model))
             )
         running_fit.undo_at_next_fit(model, self._changes)
+        self._cooldown = restarts.Cooldown(model.optimizer, self._progress, fit.epochs)
+        self._changes.callback(self._cooldown.undo)
         self._changes.enter_context(self._tap)
         self._changes.enter_context(self._watch).enter_context(writer.saver.watching(model))
         self._changes.enter_context(
@@ -132,6 +134,8 @@ class Watch:
         if epoch != self._progress.epoch:
             self._progress.epoch, self._progress.executions = epoch, 0
         self._next_look = 0
+        if self._options.restart is not None:
+            self._cool_down()
 
     def before_execution(self) -> None:
         if self._executions >= self._next_look:
@@ -281,7 +285,13 @@ class Watch:
             restarts.begin_round(
                 model, self._fit.callbacks, progress, first, choice, self._manifest.seed
             )
+        self._cool_down()
         self._open_window()
+
+    def _cool_down(self) -> None:
+        trainer_utils.synced(self._fit.model)
+        with self._processes.scope():
+            self._cooldown.apply()
 
     def _take_best_single(self, best: BestEnsemble, place: Place) -> None:
         weights = self._from_chief(best, lambda: best.best_single(place))
@@ -340,7 +350,8 @@ class Watch:
             fit.batch_size or fit.validation_batch_size or 1
         )
         passes = _SHARE_FOR_WINDOWS * _PASSES_PER_STEP * trained / validated
-        return max(round(passes) - 2, _LEAST_WINDOWS)  # The best epoch and the last take two.
+        # The best epoch, the last and the extrapolated weights take three.
+        return max(round(passes) - 3, _LEAST_WINDOWS)
 
     def _place(self, epoch: int | None = None) -> Place:
         progress, optimizer = self._progress, self._fit.model.optimizer

@@ -44,6 +44,7 @@ class Search:
         exact_score: The same as `evaluate` gives it, where `score` is only close.
         rows: The number of samples that they are on.
         tempered: The names of the outputs that have a temperature.
+        is_trusted: Whether the samples are enough to choose freely.
     """
 
     score: Callable[[Mixture], Score]
@@ -56,6 +57,7 @@ class Search:
         self.check = functools.cache(self.exact_score) if self.exact_score else self.score
         ratio = self.rows / _HALF_TRUSTED_ROWS
         self._trust = 1 - 1 / (1 + max(ratio, ratio**2))
+        self.is_trusted = self._trust >= _FULL_TRUST
         self._trust_in_temperature = 1 - 1 / (1 + ratio**2)  # A few easy samples make it tiny.
 
     def choose(
@@ -68,7 +70,7 @@ class Search:
         monitored, loss = self.check(alone(best))
         slack = 0 if self.rows >= _ROWS_FOR_BEST_EPOCH else _LUCK * abs(monitored)
         bar = min(self.check(alone(own)), (monitored + slack, loss))
-        usual = [own, near][: 1 if limit in (2, 3) else 2] if self._trust < _FULL_TRUST else []
+        usual = [] if self.is_trusted else [own, near][: 1 if limit in (2, 3) else 2]
         usual = [one for one in dict.fromkeys(usual) if math.isfinite(self.score(alone(one))[1])]
         for mixture in self._proposals(candidates, usual, limit):
             if self.check(mixture := self._calibrated(mixture)) <= bar:

@@ -22,7 +22,7 @@ FILE_NAME = re.compile(
     r"snapshot-(?P<cycle>\d+)-(?P<run_id>[0-9a-f]+)-[0-9a-f]+\.(keras|weights\.h5)", re.ASCII
 )
 
-Kind: TypeAlias = Literal["mean", "epoch", "cycle", "last", "start"]
+Kind: TypeAlias = Literal["mean", "extrapolated", "epoch", "cycle", "last", "start"]
 Status: TypeAlias = Literal["running", "stopped", "finished"]
 
 

@@ -142,6 +142,26 @@ def test_a_window_is_the_mean_of_the_weights_within_it(run):
     assert distance(opened(run)[0]) == (1 + 2 + 3 + 4) / 4
 
 
+@pytest.mark.parametrize(
+    ("rows", "constraint", "kind", "expected"),
+    [
+        (900, None, "extrapolated", 30.5 + (30.5 - 16.5) / 2),
+        (900, keras.constraints.MaxNorm(35), "extrapolated", 35),
+        (899, None, "epoch", 32),
+    ],
+)
+def test_enough_samples_may_choose_a_step_beyond_the_best_window(
+    run, rows, constraint, kind, expected
+):
+    model = odometer(1.0)
+    model.weights[0].constraint = constraint
+    validation = {"validation_data": (ones(rows), ones(rows)), "validation_batch_size": rows}
+    drive(model, 4, 8, keeper(run, max_members=1), **validation)
+    assert saved(run, "kind") == [kind]
+    assert distance(opened(run)[0]) == pytest.approx(expected)
+    assert distance(model) == pytest.approx(32)
+
+
 RESTARTS = keras.optimizers.schedules.CosineDecayRestarts
 
 
@@ -303,7 +323,8 @@ def test_the_directory_is_never_behind_the_best_epoch_and_does_not_grow(run, mon
         if epoch == 10:
             assert scores(load(run))["loss"] < min(losses) - 1e-3
 
-    fit_noisy(noisy_model(), 30, ours, callbacks.LambdaCallback(on_epoch_end=look), rows=40)
+    model = noisy_model(keras.optimizers.Adam(0.2))  # It overfits within an epoch or two.
+    fit_noisy(model, 30, ours, callbacks.LambdaCallback(on_epoch_end=look), rows=40)
     assert max(held) == 8
 
 

@@ -24,11 +24,19 @@ from tests.helpers import (
 BACKWARDS = {"validation_data": (ones(200), -ones(200)), "validation_batch_size": 200}
 
 
-def distances(model, epochs, *others, **options):
-    """At the end of each epoch. Training takes the odometer ever further from the best."""
+def distances(model, epochs, *others, budget=None, **options):
+    """At the end of each epoch. Training takes the odometer ever further from the best.
+
+    By default the budget is so large that the rate has not begun to fall.
+    """
     found = []
-    note = callbacks.LambdaCallback(on_epoch_end=lambda *_: found.append(round(distance(model), 4)))
-    drive(model, 2, epochs, *others, note, **{**BACKWARDS, **options})
+
+    def note(epoch, logs):
+        found.append(round(distance(model), 4))
+        model.stop_training |= len(found) == epochs
+
+    last = callbacks.LambdaCallback(on_epoch_end=note)
+    drive(model, 2, budget or 2 * epochs, *others, last, **{**BACKWARDS, **options})
     return found
 
 
@@ -45,6 +53,31 @@ def test_a_round_that_still_gains_goes_on(run):
     assert found == [2, 4, 6, 8, 10, 12]
 
 
+def test_the_rate_falls_over_the_end_of_the_budget_in_whatever_round(run):
+    model = odometer(1.0)
+    found = distances(model, 10, keeper(run, restart="all"), budget=10)
+    assert found == [2, 4, 6, 2, 4, 6, 1.75, 3, 3.75, 0.25]
+    assert float(model.optimizer.learning_rate.numpy()) == 1
+
+
+@pytest.mark.parametrize("backs_up", [False, True])
+def test_an_interruption_while_the_rate_falls_does_not_lower_it_for_good(run, tmp_path, backs_up):
+    def script(model, folder, *others):
+        backup = [callbacks.BackupAndRestore(tmp_path / "backup")] * backs_up
+        ours, forwards = keeper(folder, restart="all"), (ones(200), ones(200))
+        return distances(model, 10, *backup, ours, *others, budget=10, validation_data=forwards)
+
+    with pytest.raises(CrashError):
+        script(model := odometer(1.0), run, crash_after(17))
+    if backs_up:
+        model = odometer(1.0)
+        assert script(model, run) == [15.75, 16]
+    else:
+        before = distance(model)
+        assert script(model, tmp_path / "other")[0] == before + 2
+    assert float(model.optimizer.learning_rate.numpy()) == 1
+
+
 def test_each_round_has_the_first_rate_and_a_new_optimizer(run):
     plateau = callbacks.ReduceLROnPlateau(factor=0.5, patience=1)
     found = distances(odometer(keras.optimizers.Adam(1.0)), 6, plateau, keeper(run, restart="all"))
@@ -53,7 +86,8 @@ def test_each_round_has_the_first_rate_and_a_new_optimizer(run):
 
 def test_early_stopping_ends_a_round_and_not_the_fit(run):
     stopper = callbacks.EarlyStopping(patience=1, restore_best_weights=True)
-    assert distances(odometer(1.0), 6, stopper, keeper(run, restart="all")) == [2, 4] * 3
+    found = distances(odometer(1.0), 7, stopper, keeper(run, restart="all"))
+    assert found == [2, 4, 2, 4, 2, 4, 2]
 
 
 def test_other_layers_return_to_their_first_weights_also_after_a_resume(run, tmp_path):

@@ -31,8 +31,8 @@ def settings_of(text):
         ("dropout", [20], None),
         ("nocycle", [10, 20], None),
         ("singlecycle", [10, 20], "all"),
-        ("best", [10, 20], 3),
-        ("best --first-cycle 0.6 --reinitialize 0 --triangular", [12, 20], None),
+        ("redraw", [10, 20], 3),
+        ("redraw --first-cycle 0.6 --reinitialize 0 --triangular", [12, 20], None),
     ],
 )
 def test_a_method_learns_and_writes_its_result(data, run, method, steps, redrawn):
@@ -65,9 +65,22 @@ def test_the_figures_are_those_of_the_snapshots(tmp_path, run):
     assert result["versions"]["keras"] == keras.__version__
 
 
+@pytest.mark.slow
+def test_best_chooses_on_training_images_and_resumes(data, run, monkeypatch):
+    arguments = data, run, "--method best --backup-seconds 0"
+    interrupted(monkeypatch, resuming.SeedEachEpoch, "on_epoch_begin", 3, *arguments)
+    result, (x, y) = train(*arguments), shades(20)
+    ensemble = ks.SnapshotEnsemble.from_directory(run / "run")
+    expected = log_loss(y, ensemble.predict(x, verbose=0)[:, 1].astype("float64"))
+    assert result["log_loss"] == pytest.approx(expected, abs=1e-3)
+    assert ensemble.temperature != 1
+    assert result["schedule"]["config"]["total_steps"] == 4 * ((82 - 9) // 16)
+    assert result["train_images"] == 82
+
+
 def test_rescaled_weights_are_new_and_have_their_old_norms(data, run):
     # After the restart the rate is too small to move a weight.
-    train(data, run, "--method best --rescale --restart-peak 1e-9 --no-augment")
+    train(data, run, "--method redraw --rescale --restart-peak 1e-9 --no-augment")
     before, after = (model.get_layer("label").kernel.numpy() for model in opened(run / "run"))
     assert abs(np.corrcoef(before.ravel(), after.ravel())[0, 1]) < 0.3
     assert np.linalg.norm(after) == pytest.approx(np.linalg.norm(before), rel=1e-5)
@@ -82,7 +95,7 @@ def test_the_step_schedule_falls_at_half_and_three_quarters():
 
 
 def test_restarts_can_have_their_own_peak_and_warm_up():
-    text = "--method best --num-snapshots 2 --restart-peak 2 --restart-warmup 0.25"
+    text = "--method redraw --num-snapshots 2 --restart-peak 2 --restart-warmup 0.25"
     rate, _ = methods.rate_and_arguments(
         settings_of(f"--network resnet110 --data cifar10 {text}"), 8
     )
@@ -113,7 +126,7 @@ def test_the_defaults_are_the_papers(text, expected):
         ("resnet20 --data cifar10", "--epochs is required"),
         ("resnet110 --data cifar10 --epochs 0", "at least 1"),
         ("resnet110 --data cifar10 --learning-rate nan", "at least"),
-        ("resnet110 --data cifar10 --reinitialize 2", "--method best only"),
+        ("resnet110 --data cifar10 --reinitialize 2", "--method redraw only"),
         ("resnet110 --data cifar10 --num-snapshots 1", "needs two snapshots"),
     ],
 )
@@ -128,7 +141,7 @@ def test_bad_options_are_refused(capsys, text, message):
     [
         ("snapshot --batch-size 100", "82 training images"),
         ("nocycle --num-snapshots 30", "20 steps"),
-        ("best --reinitialize 50", "has 7 layers"),
+        ("redraw --reinitialize 50", "has 7 layers"),
     ],
 )
 def test_a_refused_command_leaves_its_directory_free(data, run, text, message):
@@ -174,13 +187,13 @@ def interrupted(monkeypatch, owner, name, call, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["best", "dropout"])
+@pytest.mark.parametrize("method", ["redraw", "dropout"])
 def test_a_resumed_run_is_the_unbroken_one(data, run, tmp_path, monkeypatch, capsys, method):
     unbroken = train(data, tmp_path / "unbroken", f"--method {method}")
     arguments = data, run, f"--method {method} --backup-seconds 0"
-    if method == "best":  # After a snapshot, with no backup at all.
+    if method == "redraw":  # After a snapshot, with no backup at all.
         interrupted(
-            monkeypatch, resuming.SeedEachEpoch, "on_epoch_begin", 3, data, run, "--method best"
+            monkeypatch, resuming.SeedEachEpoch, "on_epoch_begin", 3, data, run, "--method redraw"
         )
     # In the third backup, when Keras has written the weights and not yet the epoch.
     interrupted(monkeypatch, keras.Model, "save_weights", 3, *arguments)
@@ -241,7 +254,7 @@ def test_two_devices_and_mixed_precision(data, run):
     )
     printed = python(
         *["-c", script],
-        *command(data, run, "--method best --distribute --precision mixed_bfloat16 --epochs 8"),
+        *command(data, run, "--method redraw --distribute --precision mixed_bfloat16 --epochs 8"),
         cwd=ROOT,
         XLA_FLAGS="--xla_force_host_platform_device_count=2",
         CUDA_VISIBLE_DEVICES="",

@@ -100,7 +100,7 @@ def test_a_channel_that_never_varies_does_no_harm():
 def test_the_recipe_redraws_the_last_block_and_the_head(name, convolutions):
     weights = undrawn_weights(name)
     owners = list(dict.fromkeys(weight.path.rpartition("/")[0] for weight in weights))
-    last = owners[-methods.best_recipe(name)["reinitialize"] :]
+    last = owners[-methods.redraw_recipe(name)["reinitialize"] :]
     assert (
         sum(len(w.shape) == 4 for w in weights if w.path.rpartition("/")[0] in last) == convolutions
     )

@@ -34,12 +34,12 @@ def test_a_table_of_letters_is_learned(tmp_path, monkeypatch, capsys):
     rows = [f"{'AB'[i % 2]},{a + 12 * (i % 2)},{b}\n" for i, (a, b) in enumerate(noise)]
     (tmp_path / "letters.data").write_text("".join(rows))
     monkeypatch.setitem(recipe.TASKS, "letters", "--network mlp --epochs 6 --num-snapshots 2")
-    monkeypatch.setattr(recipe, "RIVALS", ["best"])
+    monkeypatch.setattr(recipe, "RIVALS", ["redraw"])
     command = ["check", "letters", str(tmp_path / "letters.data"), "--out", str(tmp_path)]
     recipe.main([*command, "--seeds", "1"])
     printed = capsys.readouterr().out
     assert "judged on 160 test samples" in printed
-    assert "| `best` | 1 | 0.00 |" in printed
+    assert "| `redraw` | 1 | 0.00 |" in printed
 
     (tmp_path / "letters.data").write_text("A,B\n")
     with pytest.raises(SystemExit, match="a class and then numbers"):
