@@ -15,6 +15,7 @@ from keras import layers
 from serving_times import ON_TENSORFLOW, averaged_by_hand, compare, median_seconds
 
 import keras_snapshot as ks
+from keras_snapshot.ensemble.execution import EXECUTIONS
 
 
 def mlp():
@@ -80,7 +81,7 @@ def exact(build, folder, options):
         )
     compare(
         build.__name__,
-        {"ensemble": ensemble},
+        {how: ks.SnapshotEnsemble.from_directory(run, execution=how) for how in options.executions},
         members,
         lambda size: rows_for(members[0], size),
         options.batch_sizes,
@@ -117,6 +118,7 @@ if __name__ == "__main__":
     parts = [*NETWORKS, "files", "cifar"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 256])
+    parser.add_argument("--executions", nargs="+", choices=EXECUTIONS, default=["auto"])
     parser.add_argument("--seconds", type=float, default=2, help="for each comparison, at least")
     parser.add_argument("--data", type=Path, help="CIFAR-100 as an .npz file, for the part 'cifar'")
     parser.add_argument("--out", type=Path, default=Path("runs/serving"), help="keeps its models")

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+ON_JAX = keras.backend.backend() == "jax"
 
 
 def median_seconds(functions, seconds, rounds=5):
@@ -34,6 +35,16 @@ def averaged_by_hand(members):
     return model
 
 
+def jitted(model):
+    """`model` as a JAX program serves it, with none of Keras's work around each call."""
+    import jax
+
+    call = jax.jit(lambda state, x: model.stateless_call(*state, x)[0])
+    parts = model.trainable_variables, model.non_trainable_variables
+    state = [[one.value.copy() for one in part] for part in parts]  # `predict` uses its own up.
+    return lambda x: call(state, x)
+
+
 def compare(title, models, members, x, batch_sizes, folder, seconds):
     """Print how much faster each of `models` is than the faster hand-made ensemble of `members`.
 
@@ -47,6 +58,7 @@ def compare(title, models, members, x, batch_sizes, folder, seconds):
         for name, model in models.items():
             model.export(folder / title / name, verbose=False)
             served[name] = tf.saved_model.load(str(folder / title / name))
+    compiled = {name: jitted(model) for name, model in models.items() if ON_JAX}
     results = {}
     for size in batch_sizes:
         rows = x(size)
@@ -63,6 +75,7 @@ def compare(title, models, members, x, batch_sizes, folder, seconds):
             "predict": {name: predicting(model) for name, model in models.items()},
             "predict_on_batch": {n: each_batch(one.predict_on_batch) for n, one in models.items()},
             "SavedModel": {name: each_batch(one.serve) for name, one in served.items()},
+            "jax.jit": {name: each_batch(one) for name, one in compiled.items()},
         }
         interfaces["predict"]["loop"] = predicting(*members)
         for interface, functions in interfaces.items():
