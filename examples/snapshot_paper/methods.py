@@ -20,7 +20,7 @@ PLAIN_CYCLES = {
 LAST_BLOCK_AND_HEAD = {
     **dict.fromkeys(("resnet20", "resnet110", "wide_resnet32"), 5),
     **dict.fromkeys(("wide_resnet16_4", "small_resnet", "densenet40", "densenet100"), 6),
-    **dict.fromkeys(("convnet", "mlp"), 3),
+    **dict.fromkeys(("cifar_convnet", "convnet", "mlp"), 3),
     "resnet50": 7,
 }
 

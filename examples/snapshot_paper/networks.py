@@ -34,7 +34,7 @@ def convnet(x, dropout):
 
 
 def cifar_convnet(x, dropout):
-    """Three convolutions, which a CPU trains on all of CIFAR in half an hour."""
+    """Three convolutions, and no hidden dense layer."""
     for filters in (32, 64, 128):
         x = activated(layers.MaxPooling2D()(convolution(x, filters)))
     return dropped(layers.Flatten()(x), dropout)
