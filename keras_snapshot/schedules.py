@@ -269,9 +269,9 @@ class WarmupStableDecay(CyclicSchedule):
     Args:
         initial_learning_rate: The rate that is held.
         total_steps: The steps of the run: epochs times batches.
+        num_cycles: The number of cycles: one, unless `cycle_lengths` gives more.
         decay_share: The share of the steps after any warm-up in which the rate falls.
-        **kwargs: The options of `CyclicSchedule`, such as `warmup_steps`. There is one cycle,
-            unless `num_cycles` or `cycle_lengths` gives more.
+        **kwargs: The options of `CyclicSchedule`, such as `warmup_steps`.
 
     Raises:
         ValueError: If `decay_share` is not above 0 and at most 1, or another value is out of range.
@@ -286,13 +286,14 @@ class WarmupStableDecay(CyclicSchedule):
         self,
         initial_learning_rate: float | Sequence[float],
         total_steps: int | None = None,
+        num_cycles: int | None = None,
         *,
         decay_share: float = DECAY_SHARE,
         **kwargs: Any,
     ) -> None:
-        if kwargs.get("cycle_lengths") is None:
-            kwargs.setdefault("num_cycles", 1)
-        super().__init__(initial_learning_rate, total_steps, **kwargs)
+        if num_cycles is None and kwargs.get("cycle_lengths") is None:
+            num_cycles = 1
+        super().__init__(initial_learning_rate, total_steps, num_cycles, **kwargs)
         self.decay_share = arguments.non_negative("decay_share", decay_share)
         if not 0 < self.decay_share <= 1:
             raise ValueError(

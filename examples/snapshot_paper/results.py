@@ -152,6 +152,8 @@ def departures(result):
         or train not in (None, result["train_images"])
     ):
         phrases.append(f"{result['train_images']:,} training images")
+    if held_out := methods.images_to_choose_on(settings["method"], result["train_images"]):
+        phrases.append(f"{held_out:,} images held out")
     if not settings["validation"] and test not in (None, result["judged_images"]):
         phrases.append(f"{result['judged_images']:,} test images")
     return phrases

@@ -184,6 +184,7 @@ class BestEnsemble:
 
     def best_single(self, place: Place) -> Weights:
         """The best weights of one network that the run has had, the present ones among them."""
+        self._tried(lambda: self._extrapolate(place))
         singles = [*filter(self._fits_model, self.pool), last := self._own(place)]
         if self._tried(lambda: list(map(self._run, singles))):
             search = self._search([last])
@@ -196,6 +197,7 @@ class BestEnsemble:
         if best := self.pool.best:
             if not self._keeps_single:  # Restarts have run them all already.
                 self.pool.thin(num_windows)
+                self._tried(lambda: self._extrapolate(place))
             is_chosen = self._tried(lambda: self._choose(list(self.pool), own, is_final=True))
             if not is_chosen and best.rank <= self._score_to_beat():
                 own_score = best.score if own is best else self._last_score
@@ -255,9 +257,6 @@ class BestEnsemble:
         pool = list(dict.fromkeys([*pool, own]))
         list(map(self._run, pool))
         search = self._search(pool, may_be_rough=not is_final)
-        if is_final and search.is_trusted and self._mean_of_windows.total > 1:
-            pool.append(self._extrapolated(search))
-            search = self._search(pool)
         finite = [one for one in pool if math.isfinite(search.score(alone(one.number))[1])]
         if self._max_members == 1 and is_final and finite[1:]:
             finite.append(self._mean_across(finite, search))
@@ -274,12 +273,16 @@ class BestEnsemble:
         self._list(mixture, search.check(mixture), search.check(alone(own.number)), pool, spare)
         return True
 
-    def _extrapolated(self, search: Search) -> Candidate:
+    def _extrapolate(self, place: Place) -> None:
         """A mean lags behind training that still gains, and this makes up for it."""
-        leader = min(self.pool.windows, key=lambda one: search.score(alone(one.number)))
-        behind = self._mean_of_windows.take()
-        weights = candidates.extrapolated(self.variables, behind, leader.weights)
-        return self._new("extrapolated", weights, (leader.step, leader.epoch, leader.round))
+        if (
+            self._mean_of_windows.total > 1
+            and (search := self._search(may_be_rough=True)).is_trusted
+        ):
+            leader = min(self.pool.windows, key=lambda one: search.score(self._run(one)))
+            behind = self._mean_of_windows.take()
+            weights = candidates.extrapolated(self.variables, behind, leader.weights)
+            self.pool.extrapolated = self._new("extrapolated", weights, place)
 
     def _mean_across(self, pool: list[Candidate], search: Search) -> Candidate:
         """One network with the mean weights of the best ensemble within the best round."""

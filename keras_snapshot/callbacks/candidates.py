@@ -103,6 +103,7 @@ class Pool:
         others: The ends of cycles, and the best of earlier rounds.
         loaded: What an earlier `fit` left in the directory.
         best: The raw weights of the best epoch.
+        extrapolated: A step beyond the best window, once training has ended.
     """
 
     def __init__(self, max_members: int) -> None:
@@ -113,10 +114,11 @@ class Pool:
         self.others: list[Candidate] = []
         self.loaded: list[Candidate] = []
         self.best: Candidate | None = None
+        self.extrapolated: Candidate | None = None
 
     def __iter__(self) -> Iterator[Candidate]:
         """The likeliest members first."""
-        yield from [self.best] if self.best else []
+        yield from filter(None, [self.best, self.extrapolated])
         yield from [
             *self.loaded,
             *sorted([*self.windows[::-1], *self.others], key=lambda c: c.rank),

@@ -16,7 +16,7 @@ from keras_snapshot.callbacks.backups import Backups, check_backup_is_of_run
 from keras_snapshot.callbacks.progress import Progress
 from keras_snapshot.compat.distribution import Processes
 from keras_snapshot.compat.running_fit import RunningFit
-from keras_snapshot.store.manifest import Manifest, Selection
+from keras_snapshot.store.manifest import Budget, Manifest, Selection
 from keras_snapshot.store.writer import SnapshotWriter
 from keras_snapshot.utils import comparing, objectives
 
@@ -61,6 +61,14 @@ def open_run(
             raise writer.occupied(str(cause))
     manifest = writer.new_manifest(model, None, reinitialize.new_seed())
     return dataclasses.replace(manifest, selection=Selection()), None
+
+
+def new_progress(run: Manifest, directory: str, own: Budget) -> Progress:
+    """For a `fit` that no backup has placed. A resume from a checkpoint keeps the budget."""
+    earlier = run.budget if run.status == "running" and own.first_epoch else None
+    budget = earlier if earlier and len(earlier.rates) == len(own.rates) else own
+    last_round = max((one.round for one in run.snapshots), default=0)
+    return Progress(run.run_id, directory, budget.rates, last_round + 1, budget.first_epoch)
 
 
 def _taken_up(run: Manifest, writer: SnapshotWriter, model: keras.Model) -> Manifest:

@@ -20,7 +20,7 @@ class Progress:
     directory: str
     rates: list[float]  # The float rates that each round begins with.
     round: int
-    first_epoch: int  # Of the budget.
+    first_epoch: int = 0  # Of the budget.
     epoch: int = 0  # The one under way.
     executions: int = 0  # Those of `epoch` that have run.
     steps_before: int = 0  # Those of earlier rounds, which the optimizer no longer counts.

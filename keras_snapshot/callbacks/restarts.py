@@ -30,7 +30,7 @@ class Cooldown:
             variable.assign(min(float(variable.numpy()), self._share * rate))
 
     def undo(self) -> None:
-        """Give the user's rates back, unless something else has set them since."""
+        """After an interruption, give the user's rates back, unless they have set others."""
         for variable, rate in self._lowered():
             if math.isclose(variable.numpy(), self._share * rate, rel_tol=1e-6):
                 variable.assign(rate)
@@ -72,10 +72,14 @@ def begin_round(
     # Adam's first steps would be several times too long, if its count said that it had warmed up.
     progress.steps_before += (seen := optimizers.batches_seen(model.optimizer))
     add_to_count(model.optimizer, -seen)
-    for variable, rate in zip(float_rates(model.optimizer), progress.rates, strict=True):
-        variable.assign(rate)
+    reset_rates(model.optimizer, progress)
     for judge in (one for one in callbacks if isinstance(one, _JUDGES)):
         judge.on_train_begin()
+
+
+def reset_rates(optimizer: keras.Optimizer, progress: Progress) -> None:
+    for variable, rate in zip(float_rates(optimizer), progress.rates, strict=True):
+        variable.assign(rate)
 
 
 def add_to_count(optimizer: keras.Optimizer, batches: int) -> None:

@@ -15,12 +15,12 @@ from keras_snapshot.callbacks import candidates, ensemble_resume, reinitialize, 
 from keras_snapshot.callbacks.backups import Backups, Notes
 from keras_snapshot.callbacks.best_ensemble import NEVER_CALLED, BestEnsemble, Place
 from keras_snapshot.callbacks.monitor import Monitor
-from keras_snapshot.callbacks.progress import Progress, Windows
+from keras_snapshot.callbacks.progress import Windows
 from keras_snapshot.compat import evaluation, layer_utils, running_fit, trainer_utils
 from keras_snapshot.compat.distribution import Processes
 from keras_snapshot.compat.running_fit import RunningFit
 from keras_snapshot.scoring.held_batches import Batches
-from keras_snapshot.store.manifest import Manifest, Selection
+from keras_snapshot.store.manifest import Budget, Manifest, Selection
 from keras_snapshot.store.writer import SnapshotWriter
 from keras_snapshot.utils import arguments, copying, optimizers
 
@@ -97,10 +97,11 @@ class Watch:
                 "has none to tell whether later weights are better. Use a new directory, or pass "
                 "overwrite=True to replace it."
             )
-        last_round = max((one.round for one in self._manifest.snapshots), default=0)
-        self._progress = progress or Progress(
-            self._manifest.run_id, str(writer.directory), rates, last_round + 1, fit.first_epoch
+        self._progress = progress or ensemble_resume.new_progress(
+            self._manifest, str(writer.directory), Budget(rates, fit.first_epoch)
         )
+        budget = Budget(self._progress.rates, self._progress.first_epoch)
+        self._manifest.budget = None if options.restart is None else budget
         if not self._is_restored:  # An interrupted epoch begins again.
             self._progress.executions = 0
         writer.saver.check(model, self._manifest, self._processes)
@@ -211,6 +212,8 @@ class Watch:
         with self._processes.scope():
             if progress.steps_before:
                 restarts.add_to_count(model.optimizer, progress.steps_before)
+            if self._options.restart is not None:
+                restarts.reset_rates(model.optimizer, progress)
         ensemble_resume.unfinished.pop(model, None)
         self._backups.delete_temporary()
         return self._manifest

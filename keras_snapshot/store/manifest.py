@@ -76,6 +76,14 @@ class Selection:
     temperatures: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """How a `fit` with `restart` began, which a checkpoint of the model does not say."""
+
+    rates: list[float]
+    first_epoch: int
+
+
 @dataclasses.dataclass(kw_only=True)
 class Manifest:
     """One run. `signature` and `architecture` are filled in once the model has taken a step."""
@@ -95,6 +103,7 @@ class Manifest:
     checkpoints: list[int] | None = None  # Fingerprints of other weights that it has had.
     has_extra_steps: bool = False  # If so, the count does not tell the epoch.
     selection: Selection | None = None
+    budget: Budget | None = None
     weighs_by_loss: bool = False  # Otherwise, without a selection, it has the plain mean.
 
     @classmethod

@@ -78,6 +78,30 @@ def test_an_interruption_while_the_rate_falls_does_not_lower_it_for_good(run, tm
     assert float(model.optimizer.learning_rate.numpy()) == 1
 
 
+def test_a_resume_from_a_checkpoint_has_the_same_budget(run, tmp_path):
+    def script(model, *others, **options):
+        options.update(budget=10, validation_data=(ones(200), ones(200)))
+        return distances(model, 10, keeper(run, restart="all"), *others, **options)
+
+    with pytest.raises(CrashError):
+        script(odometer(1.0), callbacks.ModelCheckpoint(tmp_path / "m.keras"), crash_after(17))
+    model = keras.saving.load_model(tmp_path / "m.keras")
+    assert script(model, initial_epoch=8) == [15.75, 16]
+    assert float(model.optimizer.learning_rate.numpy()) == 1
+
+
+def test_the_first_rate_comes_back_also_after_a_plateau(run):
+    plateau, model = callbacks.ReduceLROnPlateau(factor=0.5, patience=1), odometer(1.0)
+    distances(model, 3, plateau, keeper(run, restart="all"), budget=3)
+    assert float(model.optimizer.learning_rate.numpy()) == 1
+
+
+def test_the_model_is_left_with_extrapolated_weights_if_those_are_best(run):
+    forwards = {"validation_data": (ones(900), ones(900)), "validation_batch_size": 900}
+    found = distances(model := odometer(1.0), 4, keeper(run, restart="all"), **forwards)
+    assert (found[-1], distance(model)) == (8, 7.5 + (7.5 - 4.5) / 2)
+
+
 def test_each_round_has_the_first_rate_and_a_new_optimizer(run):
     plateau = callbacks.ReduceLROnPlateau(factor=0.5, patience=1)
     found = distances(odometer(keras.optimizers.Adam(1.0)), 6, plateau, keeper(run, restart="all"))
