@@ -8,7 +8,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 
@@ -19,7 +19,7 @@ from keras_snapshot.compat.running_fit import RunningFit
 from keras_snapshot.store.writer import SnapshotWriter
 from keras_snapshot.utils import lora
 
-Notes: TypeAlias = dict[str, Any]
+type Notes = dict[str, Any]
 
 
 class Backups:

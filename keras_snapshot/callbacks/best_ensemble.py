@@ -8,7 +8,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import numpy as np
@@ -25,8 +25,6 @@ from keras_snapshot.scoring.validation import Outcome, Validation, Weights
 from keras_snapshot.store.manifest import Kind, Manifest, Selection, Snapshot
 from keras_snapshot.store.writer import SnapshotWriter
 from keras_snapshot.utils import comparing, model_files, trials
-
-T = TypeVar("T")
 
 NEVER_CALLED = "its steps never call the model, so nothing says what its outputs are"
 
@@ -379,7 +377,7 @@ class BestEnsemble:
     def _probe(self) -> list[dict[str, float]]:
         return self._isolated(lambda v: v.ideal_and_random(v.predict({})))
 
-    def _isolated(self, task: Callable[[Validation], T]) -> T:
+    def _isolated[T](self, task: Callable[[Validation], T]) -> T:
         def run() -> T:
             if self._validation is None:
                 assert self.batches is not None
@@ -392,7 +390,7 @@ class BestEnsemble:
 
         return trials.run_isolated(run, self._model)
 
-    def _tried(self, task: Callable[[], T]) -> T | None:
+    def _tried[T](self, task: Callable[[], T]) -> T | None:
         """The result of `task`, unless mixtures cannot be scored, which must not end training."""
         if not self.batches:
             return None

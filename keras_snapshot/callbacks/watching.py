@@ -6,7 +6,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 
@@ -23,8 +23,6 @@ from keras_snapshot.scoring.held_batches import Batches
 from keras_snapshot.store.manifest import Budget, Manifest, Selection
 from keras_snapshot.store.writer import SnapshotWriter
 from keras_snapshot.utils import arguments, copying, optimizers
-
-T = TypeVar("T")
 
 _SHARE_FOR_WINDOWS = 0.03  # Of the work of training, for running windows on the validation data.
 _PASSES_PER_STEP = 3  # A training step is about as much work as three forward passes.
@@ -365,13 +363,13 @@ class Watch:
         epoch = epoch or progress.epoch + bool(progress.executions)
         return batches // per_update, epoch, progress.round
 
-    def _on_chief(self, task: Callable[[], T]) -> T:
+    def _on_chief[T](self, task: Callable[[], T]) -> T:
         model = self._model
         return self._processes.on_chief(
             task, model.variables if self._processes.are_several else ()
         )
 
-    def _on_chief_alone(self, task: Callable[[], T]) -> T | None:
+    def _on_chief_alone[T](self, task: Callable[[], T]) -> T | None:
         """For a result that is no plain data, and stays on the chief."""
         results: list[T] = []
         self._on_chief(lambda: results.append(task()))

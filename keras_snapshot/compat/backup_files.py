@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import h5py
 import keras
@@ -14,7 +14,7 @@ from keras_snapshot.compat import files, private
 from keras_snapshot.compat.files import DRAFT_PREFIX, file_utils
 from keras_snapshot.compat.private import patched
 
-Backup: TypeAlias = keras.callbacks.BackupAndRestore
+type Backup = keras.callbacks.BackupAndRestore
 
 _NOTES = "keras_snapshot"
 _PATHS = (

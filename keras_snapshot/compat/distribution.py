@@ -5,14 +5,12 @@ import contextlib
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import numpy as np
 
 from keras_snapshot.compat.private import patched
-
-T = TypeVar("T")
 
 _BACKEND: str = keras.backend.backend()
 
@@ -37,7 +35,7 @@ class Processes:
         elif _spans_processes():
             self.are_several, self.is_chief = True, sys.modules["jax"].process_index() == 0
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Each process's `value`, which is plain data."""
         if not self.are_several:
             return [value]
@@ -47,7 +45,7 @@ class Processes:
         lines = joined[joined > 0].astype("uint8").tobytes().splitlines()
         return [json.loads(line) for line in lines]
 
-    def on_chief(self, task: Callable[[], T], reads: Iterable[keras.Variable] = ()) -> T:
+    def on_chief[T](self, task: Callable[[], T], reads: Iterable[keras.Variable] = ()) -> T:
         """Run `task` on the chief, and return its plain result, or raise its error, everywhere.
 
         `task` sees the whole value of each variable in `reads`, and needs no other process.

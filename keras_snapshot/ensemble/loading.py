@@ -10,7 +10,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import h5py
 import keras
@@ -34,7 +34,7 @@ from keras_snapshot.utils import (
 from keras_snapshot.utils.comparing import Description
 from keras_snapshot.utils.settings import Settings
 
-ModelSource: TypeAlias = keras.Model | Callable[[], keras.Model]
+type ModelSource = keras.Model | Callable[[], keras.Model]
 
 _ATTEMPTS = 5
 _CANNOT_COPY = (

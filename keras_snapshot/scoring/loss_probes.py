@@ -127,7 +127,7 @@ class _Probe:
                 and _falls(functools.partial(at, labels))
                 and _feels(functools.partial(at, True), (-3, 3), share=0.08)
                 and _levels_off(functools.partial(at, True))
-                and all(map(is_logit, {0, units[-1]} if 1 < len(units) <= _FEW_UNITS else ()))
+                and (not 1 < len(units) <= _FEW_UNITS or all(map(is_logit, {0, int(units[-1])})))
             )
 
         return any(map(suits, _SCALES))
@@ -177,7 +177,7 @@ class _Probe:
         if class_axis is None:
             labels, change = np.ones(self._shape), np.array(0.3)
         else:
-            labels = np.ones(np.delete(self._shape, class_axis))
+            labels = np.ones(np.delete(self._shape, class_axis).tolist())
             change = 0.1 + 0.2 / (1 + places[class_axis])
         last = 2 if class_axis is None else 2 % self._shape[class_axis]
         labels[: ROWS // 2], labels[-2], labels[-1] = blank, 0, last
@@ -189,7 +189,7 @@ class _Probe:
 
     def _classes(self, axis: int) -> tuple[Any, list[Any], Any]:
         """Where the true class is; the labels in each usual form; and a number for each place."""
-        places = np.delete(self._shape, axis)
+        places = np.delete(self._shape, axis).tolist()
         generator = np.random.default_rng(0)
         numbers = generator.permutation(math.prod(places)).reshape(places) % self._shape[axis]
         column = np.expand_dims(numbers, axis)

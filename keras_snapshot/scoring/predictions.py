@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,6 @@ MAX_HELD_BYTES = 8 * 2**30
 
 _CHUNK_VALUES = 2**18  # Few enough to stay in the processor's cache.
 
-Part = TypeVar("Part")
 
 _LEAST = 1e-300
 # What a probability of exactly 0 or 1 may have been rounded from: its distance from that end.
@@ -117,7 +116,7 @@ def predictions_of(batches: Iterable[MemberOutputs]) -> Iterator[Predictions]:
         raise ValueError("No sample counts: each has a weight of 0, is masked, or has no label.")
 
 
-def held(parts: Iterable[Part]) -> list[Part]:
+def held[Part](parts: Iterable[Part]) -> list[Part]:
     """Keep `parts`, which are dataclasses of arrays, unless they pass `MAX_HELD_BYTES`."""
     kept, size = [], 0
     for part in parts:

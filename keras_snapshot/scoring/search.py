@@ -9,11 +9,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-Score: TypeAlias = tuple[float, float]  # Lower is better: what is monitored, and then the loss.
+type Score = tuple[float, float]  # Lower is better: what is monitored, and then the loss.
 
 _HALF_TRUSTED_ROWS = 300
 _FULL_TRUST = 0.9

@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import re
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -22,8 +22,8 @@ FILE_NAME = re.compile(
     r"snapshot-(?P<cycle>\d+)-(?P<run_id>[0-9a-f]+)-[0-9a-f]+\.(keras|weights\.h5)", re.ASCII
 )
 
-Kind: TypeAlias = Literal["mean", "extrapolated", "epoch", "cycle", "last", "start"]
-Status: TypeAlias = Literal["running", "stopped", "finished"]
+type Kind = Literal["mean", "extrapolated", "epoch", "cycle", "last", "start"]
+type Status = Literal["running", "stopped", "finished"]
 
 
 class ManifestError(ValueError):

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from keras_snapshot.compat import trainer_utils
 from keras_snapshot.utils import arguments
 
-Array: TypeAlias = NDArray[Any]
+type Array = NDArray[Any]
 
 _LONG_PASS_SECONDS = 2.0
 _INFINITE_CARDINALITY = -1  # tf.data's.

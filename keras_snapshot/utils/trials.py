@@ -7,7 +7,7 @@ import random
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import numpy as np
@@ -16,14 +16,12 @@ from keras_snapshot.compat import backend, layer_utils, origins
 from keras_snapshot.utils import input_specs
 from keras_snapshot.utils.input_specs import ANY_LENGTH, Input
 
-T = TypeVar("T")
-
 _TRIED_VALUES = 256
 
 _known: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
-def run_isolated(task: Callable[[], T], *called: Any) -> T:
+def run_isolated[T](task: Callable[[], T], *called: Any) -> T:
     """Run `task` eagerly and quietly, outside any trace, strategy or scope of the caller's.
 
     `called` are the layers of the user's that it calls.
