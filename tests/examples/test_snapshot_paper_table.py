@@ -76,7 +76,8 @@ def test_a_file_that_is_no_result_is_refused(tmp_path, content, message):
 def test_a_table_gives_back_the_results_that_it_was_written_from(tmp_path):
     data = npz(tmp_path / "2024.npz")  # A name that must not come back as a number.
     runs = [
-        train(data, tmp_path / "runs" / name, f"--method {name}") for name in ("redraw", "cosine")
+        train(data, tmp_path / "runs" / name, f"--method {name}")
+        for name in ("best", "cosine", "redraw")
     ]
     path = tmp_path / "new/runs.csv"
     table.main([str(tmp_path / "runs"), "--csv", str(path)])
