@@ -67,7 +67,7 @@ def figure(rows):
         ax.axvline(0, color="black", linewidth=0.8)
         ax.set(title=title, xlabel="Fall in test loss, %", axisbelow=True)
         ax.grid(axis="x", alpha=0.3)
-        ax.legend(fontsize="small", loc="center right")
+        ax.legend(fontsize="x-small", loc="center right")
     left.set_yticks(range(len(by_task)), list(by_task))
     left.invert_yaxis()
     return result
