@@ -1,7 +1,9 @@
 """The processes and replicas that train one model. One process, the chief, writes files."""
 
+import base64
 import builtins
 import contextlib
+import itertools
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -118,7 +120,7 @@ class Processes:
 def whole_batch(model: keras.Model, batch: Any) -> Any:
     """A batch with the rows of every replica. All processes must call this."""
     if _BACKEND == "tensorflow" and model.distribute_strategy.num_replicas_in_sync > 1:
-        return _tf().nest.map_structure(lambda one: model.distribute_strategy.gather(one, 0), batch)
+        return _tf().nest.map_structure(lambda one: _whole_on_tensorflow(model, one), batch)
     return _multihost().process_allgather(batch, tiled=True) if _spans_processes() else batch
 
 
@@ -139,6 +141,22 @@ def readable_everywhere(outputs: Any) -> Any:
 def _spans_processes() -> bool:
     distributed = _BACKEND == "jax" and keras.distribution.distribution() is not None
     return distributed and sys.modules["jax"].process_count() > 1
+
+
+def _whole_on_tensorflow(model: keras.Model, value: Any) -> Any:
+    """A strategy's own `gather` takes few types: neither pixels in bytes, nor text."""
+    tf, strategy, processes = _tf(), model.distribute_strategy, Processes(model)
+    if (parts := strategy.experimental_local_results(value))[0] is None:
+        return None
+    if processes.are_several:
+        if parts[0].dtype in (tf.float32, tf.float64, tf.int32, tf.int64):
+            return strategy.gather(value, 0)
+        own = [base64.b64encode(tf.io.serialize_tensor(one).numpy()).decode() for one in parts]
+        texts = itertools.chain.from_iterable(processes.gather(own))
+        parts = [tf.io.parse_tensor(base64.b64decode(text), parts[0].dtype) for text in texts]
+    parts = [one for one in parts if one.shape[0] != 0] or parts  # Empty ones may differ in shape.
+    is_sparse = isinstance(parts[0], tf.SparseTensor)
+    return tf.sparse.concat(0, parts) if is_sparse else tf.concat(parts, 0)
 
 
 def _join_on_jax(codes: Any) -> Any:

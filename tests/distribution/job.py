@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 import keras_snapshot as ks
+from keras_snapshot.compat.distribution import whole_batch
 from tests.helpers import CrashError, blobs, checkpoint, crash_after, keeper
 
 X, Y = blobs(32)
@@ -95,6 +96,19 @@ def on_jax(setup, rank, ports):
     return data, contextlib.nullcontext
 
 
+def whole_batches(model):
+    """Of types that no collective operation takes. The last batch leaves some replicas empty."""
+    import tensorflow as tf
+
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
+    columns = np.arange(250, 255, dtype="uint8"), list("abcde"), np.arange(5) > 2
+    data = tf.data.Dataset.from_tensor_slices(columns).batch(4).with_options(options)
+    batches = model.distribute_strategy.experimental_distribute_dataset(data)
+    whole = zip(*(whole_batch(model, one) for one in batches), strict=True)
+    return [str(np.concatenate(column).tolist()) for column in whole]
+
+
 def error_of(task):
     try:
         task()
@@ -134,6 +148,8 @@ def main(setup, folder, rank, *ports):
     with scope():
         ensemble = ks.SnapshotEnsemble.from_directory(folder / "run0")
     found["predictions"] = np.asarray(ensemble.predict(data, verbose=0)).tolist()
+    if start is on_tensorflow:
+        found["whole"] = whole_batches(model)
     found["scores"] = ensemble.evaluate(data, verbose=0)
     return found
 

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import keras
 import numpy as np
 import pytest
 
@@ -68,6 +69,13 @@ def test_a_job_fails_together_resumes_and_equals_one_device(run, tmp_path, setup
         np.testing.assert_allclose(result["single"], single, atol=1e-5)
         assert result["own"] == [*saved(tmp_path / "own0", "file"), 12]
         assert "cannot be written to '/proc/run'" in result["unwritable"]
+        if keras.backend.backend() == "tensorflow":
+            columns = (
+                [250, 251, 252, 253, 254],
+                [*map(str.encode, "abcde")],
+                [False] * 3 + [True] * 2,
+            )
+            assert result["whole"] == list(map(str, columns))
         assert result["full"].startswith("OSError")
         assert "No space left" in result["full"]
         np.testing.assert_allclose(result["predictions"], predictions, atol=1e-5)
