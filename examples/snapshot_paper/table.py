@@ -63,13 +63,13 @@ def _cell(key, variants):
 
 
 def details(results):
-    """A table for each network, data set and split. Runs that differ only by seed share a row."""
+    """A table for each network, data set, size and split. Seeds of a run share a row."""
 
     def subject(result):
         settings = result["settings"]
         split = "validation" if settings["validation"] else "test"
         return (
-            f"`{settings['network']}` on {settings['data']}, "
+            f"`{settings['network']}` on {result['train_images']:,} samples of {settings['data']}, "
             f"judged on {result['judged_images']:,} {split} samples"
         )
 
