@@ -22,7 +22,12 @@ from tests.helpers import (
 
 
 @pytest.mark.parametrize(("save_freq", "restart"), [("epoch", "all"), (3, None)])
-def test_a_restored_run_ends_with_the_weights_of_an_unbroken_one(run, tmp_path, save_freq, restart):
+def test_a_restored_run_ends_with_the_weights_of_an_unbroken_one(
+    run, tmp_path, monkeypatch, save_freq, restart
+):
+    # Which windows reach the directory before a crash otherwise depends on the machine's load.
+    monkeypatch.setattr("keras_snapshot.callbacks.best_ensemble.Allowance.allows", lambda _: True)
+
     def script(directory, *others):
         keras.utils.set_random_seed(0)
         backup = callbacks.BackupAndRestore(tmp_path / "backup", save_freq)
