@@ -273,10 +273,10 @@ class BestEnsemble:
 
     def _extrapolate(self, place: Place) -> None:
         """A mean lags behind training that still gains, and this makes up for it."""
-        if (
-            self._mean_of_windows.total > 1
-            and (search := self._search(may_be_rough=True)).is_trusted
-        ):
+        if self._mean_of_windows.total <= 1:
+            return
+        search = self._search(may_be_rough=True)
+        if search.is_trusted:
             leader = min(self.pool.windows, key=lambda one: search.score(self._run(one)))
             behind = self._mean_of_windows.take()
             weights = candidates.extrapolated(self.variables, behind, leader.weights)

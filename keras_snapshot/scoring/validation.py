@@ -263,7 +263,7 @@ def _mixed(
     mean = sum(share * values for share, values in zip(shares, column, strict=True))
     if not output.has_classes:
         return np.asarray(mean, keras.config.floatx())
-    logs: Array = np.log(np.asarray(mean)) / temperature
+    logs = np.log(np.asarray(mean)) / temperature
     logits = (
         logs[..., 1] - logs[..., 0] if output.is_sigmoid else np.moveaxis(logs, -1, output.axis)
     )
