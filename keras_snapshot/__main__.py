@@ -26,7 +26,8 @@ def describe_run(directory: RunDirectory) -> str:
     saved = sum(one.ends_cycle for one in snapshots)
     count = f"{saved} of {run.num_cycles}" if run.plan else str(saved)
     plural = "" if (run.num_cycles if run.plan else saved) == 1 else "s"
-    total = _in_units(sum(filter(None, sizes)))
+    shared = {name: directory.size(name) for one in snapshots if (name := one.shared_file)}
+    total = _in_units(sum(filter(None, [*sizes, *shared.values()])))
     lines = [f"The run in '{directory}' {state}, with {count} snapshot{plural} ({total})."]
     metrics = list(dict.fromkeys(name for one in snapshots for name in one.metrics))
     rows = [["Snapshot", "Epoch", "Step", "Weight", "Size", *metrics]]
@@ -44,6 +45,9 @@ def describe_run(directory: RunDirectory) -> str:
         )
     if snapshots:
         lines += ["", format_table(rows)]
+    for name, size in shared.items():
+        state = "missing" if size is None else _in_units(size)
+        lines += ["", f"They share the frozen weights in {name} ({state})."]
     if saved < len(snapshots):
         lines += ["", "* The weights that training ended with, in mid-cycle."]
     return "\n".join(lines)

@@ -11,11 +11,10 @@ import numpy as np
 from keras_snapshot.analysis import interpolation, plots
 from keras_snapshot.analysis.accumulators import CONFIDENCE, Accumulator
 from keras_snapshot.analysis.plots import PERCENTAGES, TITLES
-from keras_snapshot.ensemble.member_outputs import outputs_of_members
+from keras_snapshot.ensemble.member_outputs import batches_for, outputs_of_members
 from keras_snapshot.ensemble.snapshot_ensemble import SnapshotEnsemble
 from keras_snapshot.scoring.predictions import predictions_of
 from keras_snapshot.utils import arguments
-from keras_snapshot.utils.batches import read_batches
 
 
 def report(
@@ -53,7 +52,7 @@ def report(
         result.plot_correlation()
         ```
     """
-    batches = read_batches(x, y, sample_weight, batch_size, steps, verbose)
+    batches = batches_for(ensemble, x, y, sample_weight, batch_size, steps, verbose)
     outputs = outputs_of_members(ensemble, batches, "report", output=output)
     first = next(outputs)
     sums = Accumulator(
@@ -172,7 +171,7 @@ class Report:
             )
         ends = [arguments.whole_number("members", i, -count, count - 1) % count for i in members]
         positions = np.linspace(0, 1, arguments.whole_number("num_points", num_points, 2, 1000))
-        batches = read_batches(x, y, sample_weight, batch_size, steps, verbose)
+        batches = batches_for(self._ensemble, x, y, sample_weight, batch_size, steps, verbose)
         ax = plots.axis(ax)  # Before the pass, which a missing matplotlib would waste.
         metric, values = interpolation.scores_on_line(
             self._ensemble, ends, positions, batches, self._figures["output"], metric

@@ -17,14 +17,17 @@ from keras_snapshot.callbacks import candidates
 from keras_snapshot.callbacks.candidates import Candidate, Pool, RunningMean
 from keras_snapshot.callbacks.monitor import Monitor
 from keras_snapshot.compat import evaluation
-from keras_snapshot.compat.evaluation import on_host
+from keras_snapshot.compat.backend import host_view
 from keras_snapshot.scoring.held_batches import Batches
 from keras_snapshot.scoring.search import Mixture, Score, Search, alone
 from keras_snapshot.scoring.signature import Signature
 from keras_snapshot.scoring.validation import Outcome, Validation, Weights
+from keras_snapshot.store import shared_weights
 from keras_snapshot.store.manifest import Kind, Manifest, Selection, Snapshot
+from keras_snapshot.store.model_saver import inspect_changing
+from keras_snapshot.store.shared_weights import Changes
 from keras_snapshot.store.writer import SnapshotWriter
-from keras_snapshot.utils import comparing, model_files, trials
+from keras_snapshot.utils import frozen, model_files, trials
 
 NEVER_CALLED = "its steps never call the model, so nothing says what its outputs are"
 
@@ -40,9 +43,10 @@ class Allowance:
         self._seconds, self._share, self._start = seconds, share, time.monotonic()
         self._spent = self.expected = 0.0
 
-    def allows(self) -> bool:
+    def allows(self, more: float = 0.0) -> bool:
+        """Whether there is time for the work, and for `more` seconds."""
         earned = self._share * (time.monotonic() - self._start)
-        return self._spent + self.expected <= self._seconds + earned
+        return self._spent + self.expected + more <= self._seconds + earned
 
     @contextlib.contextmanager
     def spending(self) -> Iterator[None]:
@@ -71,7 +75,7 @@ class BestEnsemble:
     ) -> None:
         self._model, self._writer, self._manifest = model, writer, manifest
         self._monitor, self._max_members, self._keeps_single = monitor, max_members, keeps_single
-        self.variables = candidates.changing_weights(model)
+        self.variables = frozen.changing_weights(model)
         self.pool, self._mean = Pool(max_members), RunningMean(self.variables)
         self._mean_of_windows = RunningMean(self.variables)  # Of all in the round under way.
         self.batches: Batches | None = None
@@ -112,13 +116,13 @@ class BestEnsemble:
         self.pool.end_round()
 
     def sample(self) -> None:
-        self._mean.add(candidates.read(self.variables))
+        self._mean.add(candidates.view(self.variables))
 
     def add_cycle_end(self, place: Place) -> None:
         self.pool.add_other(self._new("cycle", candidates.read(self.variables), place))
 
     def close_window(self, place: Place, weights: Weights | None = None) -> None:
-        self._mean.add(weights or candidates.read(self.variables))
+        self._mean.add(weights or candidates.view(self.variables))
         window = self._new("mean", self._mean.take(), place)
         window.score, self._window_score = self._window_score, None
         window.loss_before, self._loss_before = self._loss_before, self._training_loss
@@ -163,7 +167,8 @@ class BestEnsemble:
     def update(self, place: Place) -> None:
         """As time allows, bring the directory up to date."""
         best, newest = self.pool.best, max((one.number for one in self.pool), default=0)
-        if best and self.pool.windows[1:] and newest > self._considered and self._choosing.allows():
+        has_time = self._choosing.allows(self._saving.expected)  # A choice ends in a save or more.
+        if best and self.pool.windows[1:] and newest > self._considered and has_time:
             self._considered = newest
             self._tried(lambda: self._choose_for_now(best))
         if self._saving.allows():
@@ -206,15 +211,28 @@ class BestEnsemble:
     def _weights_in(self, snapshot: Snapshot) -> Weights:
         """Those that change, and any that have been frozen since at other values."""
         model, changing = self._model, set(map(id, self.variables))
-        with (
-            self._writer.directory.local_file(snapshot.file, snapshot.sha256) as path,
-            self._holding(candidates.read(model.weights)),
-        ):
-            model_files.load_weights(model, path)
-            found = candidates.read(model.weights)
-        frozen = (one for one in model.weights if id(one) not in changing)
-        same = {id(one) for one in frozen if np.array_equal(on_host(one), found[id(one)])}
+        directory = self._writer.directory
+        with directory.local_file(snapshot.file, snapshot.sha256) as path:
+            if snapshot.shared_file is None:
+                found = self._read_from(path, model.weights)
+            else:
+                changes, weights = Changes.read(path), frozen.weights_in_order(model)
+                found = changes.values_for(weights)
+                pairs = zip(weights, changes.header.shared.checksums, strict=True)
+                rest = [(one, checksum) for one, checksum in pairs if id(one) not in found]
+                found |= candidates.read([one for one, _ in rest if id(one) in changing])
+                if others := [one for one, own in rest if shared_weights.checksum(one) != own]:
+                    with directory.shared_file(changes.header.shared) as shared:
+                        found |= self._read_from(shared, others)
+        fixed = (one for one in model.weights if id(one) in found and id(one) not in changing)
+        same = {id(one) for one in fixed if np.array_equal(host_view(one), found[id(one)])}
         return {key: value for key, value in found.items() if key not in same}
+
+    def _read_from(self, path: str, variables: list[keras.Variable]) -> Weights:
+        """Their values in a Keras file of the model, which keeps its own."""
+        with self._holding(candidates.read(self._model.weights)):
+            model_files.load_weights(self._model, path)
+            return candidates.read(variables)
 
     def _fits_model(self, candidate: Candidate) -> bool:
         """Whether it has the model's frozen weights."""
@@ -324,7 +342,7 @@ class BestEnsemble:
         for one in listed:
             if one.snapshot is None:
                 with self._holding(one.weights):
-                    found = comparing.inspect_weights(self._model).fingerprint
+                    found = inspect_changing(self._model).fingerprint
                     one.snapshot = self._writer.write_file(
                         self._model, one.number, one.step, one.epoch, found
                     )
@@ -353,7 +371,7 @@ class BestEnsemble:
             return found
 
         validation, best = self._isolated(lambda v: v), self.pool.best
-        tempered = [one.name for one in validation.outputs if one.has_classes]
+        tempered = validation.tempered
         is_exact = (
             may_be_rough
             or not (best and best.outcome)

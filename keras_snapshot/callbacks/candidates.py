@@ -7,12 +7,11 @@ from collections.abc import Iterator
 import keras
 import numpy as np
 
-from keras_snapshot.compat import layer_utils
+from keras_snapshot.compat.backend import host_view
 from keras_snapshot.compat.evaluation import on_host
 from keras_snapshot.scoring.search import Score
 from keras_snapshot.scoring.validation import Outcome, Weights
 from keras_snapshot.store.manifest import Kind, Snapshot
-from keras_snapshot.utils import lora
 
 NUM_WINDOWS = 7
 
@@ -41,16 +40,13 @@ class Candidate:
         return self.score or (math.inf, math.inf)
 
 
-def changing_weights(model: keras.Model) -> list[keras.Variable]:
-    """The weights that training may change: all but those of frozen layers."""
-    fixed = {id(adapter.base) for adapter in lora.adapters(model)}
-    for layer in layer_utils.all_layers(model):
-        fixed.update(map(id, () if layer.trainable else layer_utils.own_weights(layer)))
-    return [weight for weight in model.weights if weight.trainable or id(weight) not in fixed]
-
-
 def read(variables: list[keras.Variable]) -> Weights:
     return {id(variable): on_host(variable) for variable in variables}
+
+
+def view(variables: list[keras.Variable]) -> Weights:
+    """As `read`, for use before the next step."""
+    return {id(variable): host_view(variable) for variable in variables}
 
 
 class RunningMean:
@@ -64,12 +60,14 @@ class RunningMean:
         for variable in self._variables:
             key, value = id(variable), weights[id(variable)]
             if not keras.backend.is_float_dtype(variable.dtype):
-                self._sums[key] = value
+                self._sums[key] = value.copy()
             elif self.total:
                 self._sums[key] += value if share == 1 else share * value
             else:  # Double precision gives a constant back exactly.
                 is_wide = not variable.trainable or variable.dtype == "float64"
-                self._sums[key] = np.array(share * value.astype(float if is_wide else np.float32))
+                self._sums[key] = np.array(value, float if is_wide else np.float32)
+                if share != 1:
+                    self._sums[key] *= share
         self.total += share
 
     def take(self) -> Weights:

@@ -5,7 +5,6 @@ by weights that the run has saved.
 """
 
 import dataclasses
-import itertools
 import warnings
 import weakref
 
@@ -72,9 +71,9 @@ def new_progress(run: Manifest, directory: str, own: Budget) -> Progress:
 
 
 def _taken_up(run: Manifest, writer: SnapshotWriter, model: keras.Model) -> Manifest:
-    whole = writer.processes.on_chief(lambda: list(map(writer.directory.is_whole, run.snapshots)))
-    kept = list(itertools.compress(run.snapshots, whole))
-    if lost := [one.file for one in run.snapshots if one not in kept]:
+    lost = writer.processes.on_chief(lambda: writer.directory.lost_files(run.snapshots))
+    kept = [one for one in run.snapshots if set(lost).isdisjoint(one.files)]
+    if lost:
         message = f"The run in '{writer.directory}' has lost {lost}, and goes on without them."
         warnings.warn(message, stacklevel=2)
     compiled = objectives.to_json(objectives.of_model(model))

@@ -22,7 +22,7 @@ from keras_snapshot.compat.running_fit import RunningFit
 from keras_snapshot.scoring.held_batches import Batches
 from keras_snapshot.store.manifest import Budget, Manifest, Selection
 from keras_snapshot.store.writer import SnapshotWriter
-from keras_snapshot.utils import arguments, copying, optimizers
+from keras_snapshot.utils import arguments, copying, frozen, optimizers
 
 _SHARE_FOR_WINDOWS = 0.03  # Of the work of training, for running windows on the validation data.
 _PASSES_PER_STEP = 3  # A training step is about as much work as three forward passes.
@@ -114,7 +114,7 @@ class Watch:
             self._cycle_ends.extend(end for end in schedules.cycle_ends(rate) or () if end > seen)
         if options.restart not in (None, "all") and model.built:
             self._first_weights = self._on_chief_alone(
-                lambda: candidates.read(candidates.changing_weights(model))
+                lambda: candidates.read(frozen.changing_weights(model))
             )
         running_fit.undo_at_next_fit(model, self._changes)
         self._cooldown = restarts.Cooldown(model.optimizer, self._progress, fit.epochs)

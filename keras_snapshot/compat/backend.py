@@ -46,6 +46,15 @@ def step_on_host(step: Any) -> int | None:
     return int(value.numpy() if _BACKEND == "tensorflow" else value)
 
 
+def host_view(value: Any) -> Any:
+    """A weight or a tensor as an array to read at once. On a CPU that takes no copy."""
+    value = ops.convert_to_tensor(value.value if isinstance(value, keras.Variable) else value)
+    if _BACKEND != "torch":
+        return np.asarray(value)
+    is_plain = type(value.data) is sys.modules["torch"].Tensor and value.element_size() != 2
+    return value.numpy(force=True) if is_plain else ops.convert_to_numpy(value)
+
+
 def table_of(function: Callable[[Any], Any], steps: range) -> Any:
     """`function` of all `steps` at once. An entry of the result goes through `to_device`."""
     values = np.arange(steps.start, steps.stop, dtype="int32")
@@ -94,6 +103,16 @@ def tensorflow() -> Any:
             "directory to a machine that has it and export there."
         ) from error
     return tf
+
+
+def track_resources(archive: Any, layers: Iterable[keras.Layer]) -> None:
+    """Put what these layers hold of TensorFlow's own, such as lookup tables, in an export."""
+    trackable = tensorflow().__internal__.tracking.Trackable
+    for layer in layers:
+        for value in keras.tree.flatten(list(layer_utils.own_attributes(layer).values())):
+            is_kerass = isinstance(value, keras.Layer | keras.Variable | keras.Metric)
+            if isinstance(value, trackable) and not is_kerass:
+                archive.track(value)
 
 
 @contextlib.contextmanager

@@ -80,6 +80,30 @@ def readable(path: str, name: str | None = None) -> Iterator[str]:
         yield copy
 
 
+def load_from_disk() -> None:
+    """Keep the load that is under way from reading all its weights into memory first."""
+    library = keras.src.saving.saving_lib
+    own = library.is_memory_sufficient
+
+    def once(given: keras.Model) -> bool:
+        library.is_memory_sufficient = own
+        return False
+
+    library.is_memory_sufficient = once
+
+
+@contextlib.contextmanager
+def building_at_once() -> Iterator[None]:
+    """A scope in which Keras builds what it deserializes, and not only at the very end."""
+    state, name = keras.src.backend.common.global_state, "serialization_deferred_build_state"
+    before = state.get_global_attribute(name)
+    state.set_global_attribute(name, None)
+    try:
+        yield
+    finally:
+        state.set_global_attribute(name, before)
+
+
 def can_lock(file: Path) -> bool:
     """Whether the file system has locks. NFS without its lock daemon has none, nor some mounts."""
     return sys.platform == "win32" or _try_lock(file) in (None, BlockingIOError)

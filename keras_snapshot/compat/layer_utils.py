@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,6 +10,11 @@ from typing import Any
 import keras
 
 from keras_snapshot.compat import origins
+
+_BOOKKEEPING = re.compile(
+    "_self_(setattr_tracking|unconditional_|update_uid|name_based_|saveable_object_|tracked_)"
+    "|_torch_params|_jax_state|_compile|make_train_function"
+)
 
 
 def is_graph(model: keras.Model) -> bool:
@@ -20,12 +26,13 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     """`layer` and each layer inside it, at any depth, without input placeholders.
 
     A run's manifest refers to layers by their place in this list, so its order must never change.
+    A `text_preprocessor` is left out: the model never calls it, and it makes layers as it runs.
     """
-    found, waiting = {id(layer): layer}, list(reversed(layer._layers))
+    found, waiting = {id(layer): layer}, _tracked(layer)[::-1]
     while waiting:
         if id(inner := waiting.pop()) not in found:
             found[id(inner)] = inner
-            waiting += inner._layers
+            waiting += _tracked(inner)
     # A Sequential model keeps a functional twin of itself, which holds nothing more.
     twins = {id(getattr(inner, "_functional", None)) for inner in found.values()}
     return [
@@ -33,6 +40,36 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
         for inner in found.values()
         if id(inner) not in twins and not isinstance(inner, keras.layers.InputLayer)
     ]
+
+
+def wired_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """As `all_layers`, but a graph has only those that it calls or that have weights.
+
+    Each comes before those inside it. KerasHub's models list theirs in another order on PyTorch,
+    and this order is the same on every backend.
+    """
+    found, waiting = dict[int, keras.Layer](), [layer]
+    while waiting:
+        if id(one := waiting.pop()) not in found:
+            found[id(one)], inner = one, inner_layers(one)
+            if isinstance(one, keras.Function) and origins.is_library(type(one)):
+                wired = [own for own in one.operations if isinstance(own, keras.Layer)]
+                others = set(map(id, inner)) - set(map(id, wired))
+                inner = [*wired, *(own for own in inner if id(own) in others and own.weights)]
+            waiting += [own for own in inner[::-1] if not isinstance(own, keras.layers.InputLayer)]
+    return list(found.values())
+
+
+def text_preprocessor(model: Any) -> keras.Layer | None:
+    """What a KerasHub task tokenizes with, outside the model."""
+    is_task = hasattr(type(model), "preprocess_samples")
+    preprocessor = getattr(model, "preprocessor", None) if is_task else None
+    return None if getattr(preprocessor, "tokenizer", None) is None else preprocessor
+
+
+def _tracked(layer: keras.Layer) -> list[keras.Layer]:
+    outside = text_preprocessor(layer)
+    return [one for one in layer._layers if one is not outside]
 
 
 def is_lookup(layer: Any) -> bool:
@@ -92,12 +129,23 @@ def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
+def made_to_train(layer: keras.Layer) -> list[keras.Variable]:
+    """Its own weights that gradients update unless they are frozen, unlike its statistics."""
+    return list(layer._trainable_variables)
+
+
+def refresh_constants(model: keras.Layer) -> None:
+    """`Normalization` works from constants that it makes of its weights."""
+    for layer in all_layers(model):
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()
+
+
 def own_attributes(instance: Any) -> dict[str, Any]:
     """The attributes of a layer or an optimizer, less the backends' bookkeeping."""
     # PyTorch keeps the attributes that are layers apart.
     attributes = {**vars(instance), **vars(instance).get("_modules", {})}
-    bookkeeping = ("_self_", "_torch_params", "_jax_state", "_compile", "make_train_function")
-    return {name: value for name, value in attributes.items() if not name.startswith(bookkeeping)}
+    return {name: value for name, value in attributes.items() if not _BOOKKEEPING.match(name)}
 
 
 def users_attributes(layer: keras.Layer) -> dict[str, Any]:
@@ -191,7 +239,7 @@ def is_transparent(layer: Any) -> bool:
         isinstance(layer, keras.Model)
         and graph_of(layer) is not None
         and origins.is_stock(type(layer).call)
-        and origins.is_stock(type(layer).__call__)
+        and origins.is_library(type(layer).__call__)
         and layer.activity_regularizer is None
         # Releases of Keras differ on whether a recorded `training=True` holds at inference.
         and not any(options.get("training") for _, _, options, _ in graph_calls(layer))

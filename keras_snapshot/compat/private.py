@@ -17,13 +17,16 @@ NAMES = {
     "models": {
         "keras.Layer": "_layers _tracker _trainable_variables _non_trainable_variables _metrics "
         "_auto_config _build_shapes_dict _inbound_nodes _outbound_nodes _losses_override "
-        "_convert_input_args _allow_non_tensor_positional_args _assert_input_compatibility",
+        "_convert_input_args _allow_non_tensor_positional_args _assert_input_compatibility "
+        "_seed_generators _call_context_args _call_has_context_arg _lock_state",
+        "keras.Variable": "_autocast _path",
         "keras.Model": "_compile_config _compile_loss _compile_metrics _loss_tracker "
         "_resolve_auto_jit_compile",
         "keras.Sequential": "_functional _keras_history",
         "keras.Function": "_nodes_by_depth",
         "keras.activations.sigmoid": "_keras_logits",
         "keras.src.backend.common": "AutocastScope masking",
+        "keras.src.saving.saving_lib": "is_memory_sufficient",
         "keras.src.models.functional.Functional": "_standardize_inputs",
         "keras.src.trainers.data_adapters": "get_data_adapter",
     },

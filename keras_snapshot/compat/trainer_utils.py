@@ -70,11 +70,20 @@ def uncompiled(*models: keras.Model) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for inner in (layer for model in models for layer in layer_utils.all_layers(model)):
             if isinstance(inner, keras.Model) and inner.compiled:
-                state = vars(inner)
-                names = ["loss", "_compile_loss", "_compile_metrics", "_loss_tracker"]
-                names += [name for name in state if isinstance(state[name], keras.Optimizer)]
-                stack.enter_context(patched(inner, compiled=False, **dict.fromkeys(names)))
+                stack.enter_context(patched(inner, **_as_uncompiled(inner)))
         yield
+
+
+def uncompile(model: keras.Model) -> None:
+    """For good. A KerasHub task compiles itself, and would look for an optimizer in its file."""
+    if model.compiled:
+        vars(model).update(_as_uncompiled(model))
+
+
+def _as_uncompiled(model: keras.Model) -> dict[str, Any]:
+    names = ["loss", "_compile_loss", "_compile_metrics", "_loss_tracker"]
+    names += [name for name, one in vars(model).items() if isinstance(one, keras.Optimizer)]
+    return {"compiled": False, **dict.fromkeys(names)}
 
 
 def batch_counter(optimizer: keras.Optimizer) -> keras.Variable:

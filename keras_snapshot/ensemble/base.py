@@ -8,13 +8,14 @@ from typing import Any, Self
 
 import keras
 
-from keras_snapshot.compat import layer_utils, origins, trainer_utils
+from keras_snapshot.compat import files, layer_utils, origins, trainer_utils
 from keras_snapshot.compat.layer_utils import stateless_scope
 from keras_snapshot.compat.private import patched
-from keras_snapshot.ensemble import combining, saving
+from keras_snapshot.ensemble import combining, saving, ties
 from keras_snapshot.ensemble.core import EnsembleCore
 from keras_snapshot.ensemble.saving import SavesMembers
-from keras_snapshot.utils import objectives
+from keras_snapshot.scoring.signature import Signature
+from keras_snapshot.utils import lora, model_files, objectives
 from keras_snapshot.utils.objectives import LossUnavailableError
 
 
@@ -189,7 +190,8 @@ class MemberModel(SavesMembers):
         described, known = config.pop("members"), config.pop("signature")
         facts = config.pop("run"), config.pop("names", None), dict(config.pop("temperatures"))
         config["views"] = keras.saving.deserialize_keras_object(config["views"])
-        model = cls(saving.members_from_config(described), **config)
+        inputs = known and Signature.from_json(known).inputs
+        model = cls(saving.members_from_config(described, inputs), **config)
         model.core.run, model.core.names, model.core.temperatures = facts
         model.core.restore_signature(known)
         model.core.member_settings = described.get("settings")
@@ -203,7 +205,17 @@ class MemberModel(SavesMembers):
         core = self.core
         own, core.member_settings = core.member_settings, None
         saving.build_members(core.members, own, core.signature and core.signature.inputs)
+        for member in core.members:
+            lora.keep_factors_once(member)
+        if model_files.is_large(self):
+            files.load_from_disk()
         self.built = True
+
+    def save_own_variables(self, store: Any) -> None:
+        ties.save_overlapping(self.core.members, store)
+
+    def load_own_variables(self, store: Any) -> None:
+        ties.load_overlapping(self.core.members, store)
 
     def get_compile_config(self) -> dict[str, Any]:
         return objectives.to_json(objectives.of_model(self))

@@ -20,7 +20,7 @@ from keras_snapshot.scoring.signature import (
     check_kinds,
     traced_activations,
 )
-from keras_snapshot.utils import arguments, copying, input_specs, trials
+from keras_snapshot.utils import arguments, comparing, copying, input_specs, text, trials
 from keras_snapshot.utils.settings import Settings
 
 
@@ -78,6 +78,10 @@ class EnsembleCore:
     @property
     def layers(self) -> list[keras.Layer]:
         return [*self.members, *(view for view in self.views if view is not None)]
+
+    def tokenized(self, x: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """These three as a call takes them, if the members are tasks that tokenize raw text."""
+        return text.tokenized(self.members[-1], x, y, sample_weight)
 
     def temperature_of(self, output: Output) -> float:
         return self.temperatures.get(output.name, 1.0)
@@ -231,6 +235,14 @@ def checked_members(members: Any, kinds_stated: bool) -> list[keras.Model]:
                 "SnapshotEnsemble.from_files."
             )
     models = list(map(copying.self_contained, models))
+    preprocessors = {id(one := layer_utils.text_preprocessor(model)): one for model in models}
+    if len(preprocessors) > 1:
+        each = {one and comparing.describe_preprocessor(one) for one in preprocessors.values()}
+        if len(each) > 1:
+            raise ValueError(
+                "The text is tokenized once for all members, but their preprocessors differ. Give "
+                "them all the same vocabulary and `sequence_length`."
+            )
     graphs = [(index, model) for index, model in enumerate(models) if layer_utils.is_graph(model)]
     for (index, model), (other_index, other) in itertools.pairwise(graphs):
         if found := _mismatch(model, other, kinds_stated):

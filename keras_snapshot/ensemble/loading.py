@@ -17,16 +17,21 @@ import keras
 import numpy as np
 
 from keras_snapshot.compat import files, layer_utils, origins, private
+from keras_snapshot.compat.layer_copies import CannotCopyError
 from keras_snapshot.ensemble import weight_sharing
+from keras_snapshot.ensemble.shared_loading import SharedModel
 from keras_snapshot.scoring.signature import Output, Signature, with_kinds_of_loss
+from keras_snapshot.store import shared_weights
 from keras_snapshot.store.directory import MANIFEST, DamagedSnapshotError, RunDirectory
 from keras_snapshot.store.manifest import Manifest, ManifestError, short_name
+from keras_snapshot.store.shared_weights import Changes
 from keras_snapshot.store.shares import default_shares
 from keras_snapshot.utils import (
     arguments,
     comparing,
     copying,
     input_specs,
+    lora,
     model_files,
     objectives,
     settings,
@@ -61,11 +66,21 @@ class _Expected:
         changes = {one.file: one.settings for one in run.snapshots if one.settings}
         return cls(inputs, run.architecture or [], run.dtype_policy, run.settings or {}, changes)
 
+    @property
+    def varied_settings(self) -> Settings:
+        """The first of those settings that any snapshot has otherwise."""
+        varied = set[str]().union(*self.changes.values())
+        return {key: text for key, text in self.first_settings.items() if key in varied}
+
     def rewind(self, member: keras.Model) -> None:
         """Give `member` the first settings, where it may have been left with others."""
-        first, varied = self.first_settings, set[str]().union(*self.changes.values())
-        wanted = {key: text for key, text in first.items() if key in varied}
-        settings.apply(member, {**settings.of_users_layers(first, member), **wanted})
+        own = settings.of_users_layers(self.first_settings, member)
+        settings.apply(member, {**own, **self.varied_settings})
+
+    def finished(self, member: keras.Model, path: str) -> keras.Model:
+        """`member` as an ensemble holds it, with the settings that it had in the file `path`."""
+        settings.apply(member, self.changes.get(posixpath.basename(path), {}))
+        return copying.self_contained(member)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +89,7 @@ class MemberLoader:
 
     source: ModelSource | None
     safe_mode: bool
+    announce: Callable[[str], None]
 
     def check(self, paths: Iterable[str]) -> None:
         private.check("models")
@@ -88,21 +104,56 @@ class MemberLoader:
         self, path: str, shown: str, expected: _Expected, others: list[keras.Model], is_run: bool
     ) -> keras.Model:
         """The model at `path`, which the user knows as `shown`, sharing layers with `others`."""
-        if self.source is None:
-            member = self._from_file(path, shown, expected)
-        else:
-            member = self._from_source(expected)
-            _load_weights(member, path, others[-1:])
+        member = self._open(path, shown, expected, others, expected.first_settings)
         if not (member.weights or is_run):
             raise ValueError(f"Keras did not build the model in {shown}. Pass a built `model=`.")
-        settings.apply(member, expected.changes.get(posixpath.basename(shown), {}))
-        member = copying.self_contained(member)
+        member = expected.finished(member, shown)
         return weight_sharing.share_layers(member, others[0], is_run) if others else member
 
-    def _from_file(self, path: str, shown: str, expected: _Expected) -> keras.Model:
+    def load_changes(
+        self,
+        store: RunDirectory,
+        file: str,
+        changes: Changes,
+        expected: _Expected,
+        others: list[keras.Model],
+        opened: dict[str, SharedModel],
+    ) -> keras.Model:
+        """The member of a snapshot that leans on a shared file, which may have been `opened`."""
+        shared, varied = changes.header.shared, expected.varied_settings
+        if model := opened.get(shared.file):
+            with contextlib.suppress(CannotCopyError):
+                member = model.copy_for(changes, settings.places(varied))
+                settings.apply(member, varied)
+                return expected.finished(member, file)
+        self.check([shown := store.shown(shared.file)])
+        with store.shared_file(shared) as path:
+            member = self._open(path, shown, expected, others, None, changes.header.layouts)
+        opened[shared.file] = SharedModel(member, shown, changes)
+        member = expected.finished(member, file)
+        return weight_sharing.share_layers(member, others[0], True) if others else member
+
+    def _open(
+        self,
+        path: str,
+        shown: str,
+        expected: _Expected,
+        others: list[keras.Model],
+        own: Settings | None,
+        layouts: Sequence[Any] = (),
+    ) -> keras.Model:
+        if self.source is None:
+            return self._from_file(path, shown, expected, own, layouts)
+        member = self._from_source(expected)
+        _load_weights(member, path, others[-1:])
+        lora.set_layouts(member, layouts)
+        return member
+
+    def _from_file(
+        self, path: str, shown: str, expected: _Expected, own: Settings | None, layouts: Any
+    ) -> keras.Model:
         try:
             with copying.under_policy(expected.dtype_policy):
-                own = expected.first_settings
                 member = model_files.load(path, expected.inputs, self.safe_mode, own)
         except (TypeError, ValueError) as error:
             raise ValueError(
@@ -111,6 +162,7 @@ class MemberLoader:
                 f"Lambda layers in a run that you trust. Keras said: {error}"
             ) from error
         expected.rewind(member)
+        lora.set_layouts(member, layouts)
         # Keras's own classes are trusted, so that a new release of it cannot make a run unreadable.
         models = [one for one in layer_utils.all_layers(member) if isinstance(one, keras.Model)]
         is_trusted = all(map(layer_utils.is_graph, models))
@@ -214,12 +266,18 @@ def load_files(paths: list[str], loader: MemberLoader) -> tuple[list[keras.Model
     for path in paths:
         if not files.is_url(path) and not os.path.exists(path):
             raise FileNotFoundError(f"There is no file {path}.")
+        if path.endswith(shared_weights.SUFFIX):
+            raise ValueError(
+                f"{path} is no Keras file. A snapshot of that kind holds only what differs from "
+                "its run's shared file: load the run with from_directory."
+            )
     loader.check(paths)
     source, expected = loader.source, _Expected()
     if isinstance(source, keras.Model):
         expected = _Expected(input_specs.guessed_inputs(source), comparing.describe(source))
     members: list[keras.Model] = []
-    for path in paths:
+    for number, path in enumerate(paths, 1):
+        loader.announce(f"Loading file {number} of {len(paths)}")
         with files.readable(path) if _is_file(path) else contextlib.nullcontext(path) as local:
             members.append(loader.load(local, path, expected, members, is_run=False))
             in_file = _objectives_in(local)
@@ -311,12 +369,18 @@ def _load_members(
     damage: tuple[type[Exception], ...] = (FileNotFoundError, DamagedSnapshotError)
     if run.manifest is None:  # With no checksum, damage shows only when Keras opens the file.
         damage = (OSError, ValueError, KeyError, zipfile.BadZipFile)
-    expected, failures = _Expected.of_run(run.manifest), {}
-    for file, checksum in run.files.items():
+    expected, failures, opened = _Expected.of_run(run.manifest), {}, dict[str, SharedModel]()
+    for number, (file, checksum) in enumerate(run.files.items(), 1):
+        loader.announce(f"Loading snapshot {number} of {len(run.files)} from '{store}'")
         try:
             with store.local_file(file, checksum) as path:
                 others = list(run.members.values())
-                run.members[file] = loader.load(path, store.shown(file), expected, others, True)
+                if file.endswith(shared_weights.SUFFIX):
+                    changes = Changes.read(path)
+                    member = loader.load_changes(store, file, changes, expected, others, opened)
+                else:
+                    member = loader.load(path, store.shown(file), expected, others, True)
+                run.members[file] = member
         except damage as error:
             failures[file] = error
             if not skip_damaged:

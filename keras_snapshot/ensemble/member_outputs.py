@@ -9,7 +9,17 @@ from keras_snapshot.ensemble.wrappers import Stacks
 from keras_snapshot.scoring import labels
 from keras_snapshot.scoring.predictions import MemberOutputs
 from keras_snapshot.scoring.signature import Output
-from keras_snapshot.utils.batches import Batch
+from keras_snapshot.utils.batches import Batch, read_batches
+
+
+def batches_for(
+    ensemble: SnapshotEnsemble, x: Any, y: Any, sample_weight: Any, *args: Any, **kwargs: Any
+) -> Iterator[Batch]:
+    """As `read_batches`, with any raw text as the members' tokens."""
+    data = x, y, sample_weight
+    if isinstance(ensemble, SnapshotEnsemble):
+        data = ensemble.core.tokenized(*data)
+    return read_batches(*data, *args, **kwargs)
 
 
 def outputs_of_members(
@@ -26,7 +36,7 @@ def outputs_of_members(
 
     Args:
         ensemble: Whose members to run, each through its view. Those of weight 0 run too.
-        batches: From `read_batches`.
+        batches: From `batches_for`.
         caller: The public function, for messages.
         output: The output's name or place. It may be left out if only one would do.
         needs_labels: Whether data without labels is an error.

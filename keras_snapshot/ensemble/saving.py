@@ -2,28 +2,35 @@
 
 import contextlib
 import functools
-import io
 import json
 import os
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from keras_snapshot.compat import backend, files, trainer_utils
+from keras_snapshot.compat import files, trainer_utils
 from keras_snapshot.compat.backend import HasDefaultSignature
+from keras_snapshot.ensemble import ties
 from keras_snapshot.ensemble.core import EnsembleCore
+from keras_snapshot.ensemble.exporting import export_model
 from keras_snapshot.ensemble.weight_sharing import PreparedMembers
-from keras_snapshot.ensemble.wrappers import WrapperModel
+from keras_snapshot.ensemble.wrappers import TakesText
 from keras_snapshot.scoring.signature import Signature
-from keras_snapshot.utils import comparing, copying, lora, model_files, serialization, settings
-from keras_snapshot.utils.input_specs import guessed_inputs, map_inputs
+from keras_snapshot.utils import (
+    comparing,
+    copying,
+    lora,
+    model_files,
+    serialization,
+    settings,
+)
+from keras_snapshot.utils.input_specs import guessed_inputs
 from keras_snapshot.utils.model_files import ReloadError
 from keras_snapshot.utils.settings import Settings
 
 
-class SavesMembers(HasDefaultSignature, WrapperModel):
+class SavesMembers(HasDefaultSignature, TakesText):
     """It leaves out the members' optimizers, and replaces a file only by one that reloads."""
 
     core: EnsembleCore
@@ -36,17 +43,19 @@ class SavesMembers(HasDefaultSignature, WrapperModel):
         stock = super().save
 
         def write(path: Any) -> None:
-            stock(path, zipped=zipped, **kwargs)
+            is_archive = _is_path(path) and path.endswith(".keras") and zipped is not False
+            save = functools.partial(stock, zipped=zipped, **kwargs)
+            model_files.write_archive(path, save, is_archive and model_files.is_large(self))
             if _is_path(path):
                 inputs = known.inputs if known else guessed_inputs(members[-1])
                 model_files.check_members(path, members, inputs)
 
-        with trainer_utils.uncompiled(*members), lora.keeping_factors(self):
+        with trainer_utils.uncompiled(*members), self._keeping_factors():
             save_safely(filepath, overwrite, write)
 
     def save_weights(self, filepath: Any, overwrite: bool = True, **kwargs: Any) -> None:
         """As for any model. If this fails, a file that was there stays as it was."""
-        with lora.keeping_factors(self):
+        with self._keeping_factors():
             save_safely(filepath, overwrite, functools.partial(super().save_weights, **kwargs))
 
     def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
@@ -64,13 +73,31 @@ class SavesMembers(HasDefaultSignature, WrapperModel):
     ) -> None:
         """As for any model, but with the members' input and output names, for any batch size."""
         known = self._exported_signature(self.core.signature_to_export(input_signature))
-        export_model(self, known, filepath, format, verbose, input_signature, kwargs)
+        export_model(
+            self, self.core.newest, known, filepath, format, verbose, input_signature, kwargs
+        )
 
     def serving_inputs(self) -> Any:
         return self.core.signature_to_export().inputs
 
+    def _keeping_factors(self) -> contextlib.AbstractContextManager[None]:
+        return lora.keeping_factors(self, but=ties.overlapping(self.core.members).values())
+
     def _exported_signature(self, known: Signature) -> Signature:
         return known
+
+
+def save_member(member: keras.Model, inputs: Any, filepath: Any, overwrite: bool) -> None:
+    """Write one model as a `.keras` file. `inputs` are those of its signature, if known."""
+    if not str(filepath).endswith(".keras"):
+        raise ValueError(f"`filepath` must end in `.keras`. Received: {filepath!r}.")
+
+    def write(path: str) -> None:
+        in_full = model_files.needs_full_form(member, inputs or guessed_inputs(member))
+        with trainer_utils.uncompiled(member):
+            model_files.save(member, path, in_full)
+
+    save_safely(filepath, overwrite, write)
 
 
 def save_safely(filepath: Any, overwrite: bool, write: Callable[[Any], None]) -> None:
@@ -108,7 +135,17 @@ def members_to_config(members: list[keras.Model], inputs: Any) -> dict[str, Any]
         return forms[key]
 
     config = serialization.to_config(members, list(map(needs_full_form, members, own)))
-    return {**config, "settings": own, "dtype_policy": copying.policy_of(members[-1])}
+    shared = ties.ties_of(members)
+    # A member that is an earlier one but for some weights is not built again.
+    firsts: dict[str, int] = {}
+    for index, member in enumerate(members if any(shared) else ()):
+        first = firsts.setdefault(
+            serialization.as_text(serialization.part_of(config, index)), index
+        )
+        if first != index and shared[index] and ties.can_copy(member):
+            config["models"][index] = first
+    policy = copying.policy_of(members[-1])
+    return {**config, "shared": shared, "settings": own, "dtype_policy": policy}
 
 
 def _settings_of(member: keras.Model) -> Settings:
@@ -117,10 +154,21 @@ def _settings_of(member: keras.Model) -> Settings:
     return settings.of_users_layers(settings.of(member), member) if needs_any else {}
 
 
-def members_from_config(config: dict[str, Any]) -> list[keras.Model]:
+def members_from_config(config: dict[str, Any], inputs: Any) -> list[keras.Model]:
     """The members, for which `build_members` is the next step."""
     with copying.under_policy(config.get("dtype_policy")):
-        return PreparedMembers(serialization.from_config(config))
+        if not any(config.get("shared", ())):
+            return PreparedMembers(serialization.from_config(config))
+        members = PreparedMembers()
+        for index, described in enumerate(config["models"]):
+            if is_copy := isinstance(described, int):
+                member = members[described]
+            else:
+                with files.building_at_once():
+                    (member,) = serialization.from_config(serialization.part_of(config, index))
+                build_members([member], [config["settings"][index]], inputs)
+            members.append(ties.tied(member, members, config["shared"][index], is_copy))
+        return members
 
 
 def build_members(members: list[keras.Model], own: list[Settings] | None, inputs: Any) -> None:
@@ -128,73 +176,5 @@ def build_members(members: list[keras.Model], own: list[Settings] | None, inputs
     for member, wanted in zip(members, own or [{}] * len(members), strict=True):
         copying.build(member, inputs)
         settings.apply(member, wanted)
-        lora.keep_factors_once(member)
-
-
-def export_model(
-    model: keras.Model,
-    known: Signature,
-    filepath: str | os.PathLike[str],
-    format: str,
-    verbose: bool | None,
-    input_signature: list[Any] | None,
-    options: dict[str, Any],
-) -> None:
-    """Export `model` with the signature `known`. The later arguments are those of `export`.
-
-    If the signature has no outputs, the model gives a flat dict, whose keys are their names.
-    """
-    input_signature = input_signature or _input_specs(known.inputs)
-    output_names = [output.name for output in known.outputs] or None
-    with _replacing(files.expanded(filepath)) as path, backend.for_any_device(model):
-        if format == "tf_saved_model":
-            _saved_model(model, path, input_signature, output_names, verbose is not False, options)
-        else:
-            keras.Model.export(model, path, format, verbose, input_signature, **options)
-
-
-@contextlib.contextmanager
-def _replacing(target: str) -> Iterator[str]:
-    """As `files.replacing`, with the name of `target` in what Keras prints."""
-    with files.replacing(target) as draft, contextlib.redirect_stdout(io.StringIO()) as printed:
-        yield draft
-    sys.stdout.write(printed.getvalue().replace(draft, target))
-
-
-def _input_specs(inputs: Any) -> list[Any]:
-    """The `input_signature` that Keras's exporters take."""
-
-    def spec(input_: Any) -> keras.InputSpec:
-        return keras.InputSpec(shape=input_.shape, dtype=input_.dtype, name=input_.name)
-
-    return [map_inputs(spec, inputs)]
-
-
-def _saved_model(
-    model: keras.Model,
-    filepath: str,
-    input_signature: list[Any],
-    output_names: list[str] | None,
-    verbose: bool,
-    options: dict[str, Any],
-) -> None:
-    """Write `serve`, which mirrors a call of `model`, and `serving_default`, which uses names."""
-    options = backend.saved_model_options(options)
-    tf = backend.tensorflow()
-    archive = keras.export.ExportArchive()
-    archive.track(model)
-
-    def call(inputs: Any) -> Any:
-        return model(inputs, training=False)
-
-    serve = archive.add_endpoint("serve", call, input_signature, **options)
-
-    def by_name(inputs: Any) -> dict[str, Any]:
-        if output_names is None:
-            return dict(serve(inputs))
-        return dict(zip(output_names, keras.tree.flatten(serve(inputs)), strict=True))
-
-    named = tf.function(by_name, input_signature=serve.input_signature, autograph=False)
-    named.get_concrete_function()
-    archive.add_endpoint("serving_default", named)
-    archive.write_out(filepath, verbose=verbose)
+        if copying.is_task(member):
+            trainer_utils.uncompile(member)

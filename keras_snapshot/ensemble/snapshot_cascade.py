@@ -99,7 +99,9 @@ class SnapshotCascade(MemberModel):
         counter = FunctionModel(
             self, lambda one: self._outputs_and_counts(one, None)[1], self.core.layers
         )
-        return counter.predict(x, batch_size=batch_size, verbose=verbose, steps=steps)
+        return counter.predict(
+            self.core.tokenized(x)[0], batch_size=batch_size, verbose=verbose, steps=steps
+        )
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         """A cascade does not train."""

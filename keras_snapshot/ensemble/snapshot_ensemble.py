@@ -10,7 +10,7 @@ import keras
 
 from keras_snapshot.compat import files, layer_utils, origins
 from keras_snapshot.compat.private import patched
-from keras_snapshot.ensemble import loading, saving
+from keras_snapshot.ensemble import exporting, loading, saving
 from keras_snapshot.ensemble.base import MemberModel
 from keras_snapshot.ensemble.core import checked_shares, checked_views
 from keras_snapshot.ensemble.execution import checked_execution
@@ -19,6 +19,7 @@ from keras_snapshot.ensemble.uncertainty import WithUncertainty
 from keras_snapshot.ensemble.weight_sharing import PreparedMembers
 from keras_snapshot.ensemble.wrappers import FunctionModel, MemberPredictor
 from keras_snapshot.utils import arguments
+from keras_snapshot.utils.progress import stages
 
 
 @keras.saving.register_keras_serializable("keras_snapshot")
@@ -91,6 +92,7 @@ class SnapshotEnsemble(MemberModel):
         execution: str = "auto",
         safe_mode: bool = True,
         skip_damaged: bool = False,
+        verbose: Any = "auto",
     ) -> Self:
         """Load the snapshots of a run, with its loss and metrics.
 
@@ -111,6 +113,7 @@ class SnapshotEnsemble(MemberModel):
             safe_mode: `False` lets a snapshot run the code of its `Lambda` layers.
             skip_damaged: Whether to leave out, with a warning, a snapshot that is missing or
                 damaged, and to do without a manifest that cannot be read.
+            verbose: `"auto"` shows progress once loading has proved long, 1 always, and 0 never.
 
         Returns:
             An ensemble of the snapshots, oldest first.
@@ -136,8 +139,8 @@ class SnapshotEnsemble(MemberModel):
             checked_shares(given, count)
             checked_views(views, count)
 
-        with keras.saving.custom_object_scope(custom_objects or {}):
-            loader = MemberLoader(model, safe_mode)
+        with keras.saving.custom_object_scope(custom_objects or {}), stages(verbose) as announce:
+            loader = MemberLoader(model, safe_mode, announce)
             run = loading.load_runs(directory, loader, last, skip_damaged, check_count)
             own = [run.shares[file] for file in run.files]
             shares = run.of_members(
@@ -173,6 +176,7 @@ class SnapshotEnsemble(MemberModel):
         model: ModelSource | None = None,
         custom_objects: dict[str, Any] | None = None,
         safe_mode: bool = True,
+        verbose: Any = "auto",
         **kwargs: Any,
     ) -> Self:
         """Load any Keras files, such as those of `ModelCheckpoint`.
@@ -184,6 +188,7 @@ class SnapshotEnsemble(MemberModel):
             model: As for `from_directory`. Needed for files of weights alone.
             custom_objects: Custom layers, losses and metrics, by name.
             safe_mode: `False` lets a file run the code of its `Lambda` layers.
+            verbose: As for `from_directory`.
             **kwargs: The constructor's options, such as `member_weights`.
 
         Returns:
@@ -199,8 +204,8 @@ class SnapshotEnsemble(MemberModel):
             ```
         """
         paths = [files.expanded(path) for path in arguments.sequence("filepaths", filepaths)]
-        with keras.saving.custom_object_scope(custom_objects or {}):
-            members, found = loading.load_files(paths, MemberLoader(model, safe_mode))
+        with keras.saving.custom_object_scope(custom_objects or {}), stages(verbose) as announce:
+            members, found = loading.load_files(paths, MemberLoader(model, safe_mode, announce))
             ensemble = cls(PreparedMembers(members), **kwargs)
             ensemble.core.names = loading.names_of_files(paths)
             if found:
@@ -244,6 +249,7 @@ class SnapshotEnsemble(MemberModel):
             spread = ensemble.predict_members(x_test).std(axis=0)
             ```
         """
+        x = self.core.tokenized(x)[0]
         options = {"batch_size": batch_size, "verbose": verbose, "steps": steps}
         if not origins.overrides(self, "predict_step"):
             return self.core.predictor(self).predict(x, **options)
@@ -253,6 +259,28 @@ class SnapshotEnsemble(MemberModel):
             return [self.core.member_prediction(index, data) for index in range(len(self.members))]
 
         return MemberPredictor(self, own_steps).predict(x, **options)
+
+    def save_member(
+        self, index: int, filepath: str | os.PathLike[str], overwrite: bool = True
+    ) -> None:
+        """Write one member as an ordinary Keras file, with all its weights and no optimizer state.
+
+        Args:
+            index: Its place in `members`. The newest is -1.
+            filepath: A path that ends in `.keras`.
+            overwrite: As for `save`.
+
+        Raises:
+            ValueError: If there is no such member, or it would not load as it is.
+
+        Example:
+            ```python
+            ensemble.save_member(-1, "newest.keras")
+            ```
+        """
+        count, known = len(self.members), self.core.signature
+        member = self.members[arguments.whole_number("index", index, -count, count - 1)]
+        saving.save_member(member, known and known.inputs, filepath, overwrite)
 
     def with_uncertainty(self) -> keras.Model:
         """A model that gives the predictions and their uncertainty, from one run of the members.
@@ -305,7 +333,8 @@ class SnapshotEnsemble(MemberModel):
         """
         known = self.core.signature_to_export(input_signature)
         served = self._served(checked_execution(execution or self.core.execution))
-        saving.export_model(served, known, filepath, format, verbose, input_signature, kwargs)
+        options = filepath, format, verbose, input_signature, kwargs
+        exporting.export_model(served, self.core.newest, known, *options)
 
     def derive(
         self,

@@ -8,9 +8,10 @@ from typing import Any
 
 import keras
 
-from keras_snapshot.compat import layer_utils, origins, trainer_utils
-from keras_snapshot.utils import comparing, copying, input_specs, trials
-from keras_snapshot.utils.copying import Replacements, layers_of_graph
+from keras_snapshot.compat import layer_utils
+from keras_snapshot.compat.layer_copies import CannotCopyError, Replacements
+from keras_snapshot.utils import comparing, frozen, input_specs, trials
+from keras_snapshot.utils.copying import layers_of_graph
 
 Values = dict[int, Any]  # By slot.
 
@@ -22,44 +23,59 @@ class PreparedMembers(list[keras.Model]):
 
 
 def share_layers(member: keras.Model, other: keras.Model, is_ours: bool = False) -> keras.Model:
-    """`member`, or a model of its layers with those of `other` in place of identical ones.
+    """`member`, or a copy with the layers and weights of `other` in place of identical ones.
 
     A user may yet change a layer that trains, so only frozen ones are tied. If the package has just
     loaded both from one run, `is_ours` says so: then so is any with nothing to train, and `member`
     is of no further use.
     """
-    twins = _twins(member, other, is_ours) if _can_rewire(member) else {}
+    if member is other or hasattr(member, "members") or not (member.built and other.built):
+        return member
+    twins = _twins(member, other, is_ours, frozen.frozen_ids(member) | frozen.frozen_ids(other))
     if not any(map(_holds_values, twins.values())):
         return member
     try:
-        with trainer_utils.uncompiled(member):
-            return copying.rewired(member, twins, is_ours)
-    except ValueError:  # The other's layer has a name that one of this member's own has.
+        return with_twins(member, twins, is_ours)
+    except ValueError:  # It cannot be copied, or has a layer with the name of one of the other's.
         return member
 
 
-def _twins(graph: keras.Model, other: keras.Model, is_ours: bool) -> Replacements:
+def with_twins(member: keras.Model, twins: Replacements, is_ours: bool) -> keras.Model:
+    """If `member` `is_ours`, all its other layers are copied, so that none keeps it in memory."""
+    own = layer_utils.all_layers(member) if is_ours else []
+    try:
+        return frozen.with_replacements(member, twins, set(map(id, own)))
+    except CannotCopyError:
+        return frozen.with_replacements(member, twins)
+
+
+def _twins(own: keras.Layer, theirs: keras.Layer, is_ours: bool, fixed: set[int]) -> Replacements:
+    """What is identical inside two layers. `fixed` are the frozen weights of both models."""
     twins: Replacements = {}
-    for own, theirs in zip(layers_of_graph(graph), layers_of_graph(other), strict=False):
+    if type(own) is type(theirs) and not frozen.saves_itself(own):
+        for one, other in zip(*map(comparing.own_in_order, (own, theirs)), strict=False):
+            is_fixed = one is not other and {id(one), id(other)} <= fixed
+            if is_fixed and comparing.are_equal(one, other):
+                twins[id(one)] = other
+    for one, other in zip(_inside(own), _inside(theirs), strict=False):
         # Keras's own stateless layers are told apart by their settings, and need no tying.
-        if own is theirs or comparing.is_all_settings(own) or not (is_ours or _holds_values(own)):
+        if one is other or comparing.is_all_settings(one) or not (is_ours or _holds_values(one)):
             continue
-        keeps_state = any(getattr(one, "stateful", False) for one in layer_utils.all_layers(own))
-        is_free = not (own.trainable_weights if is_ours else own.trainable or theirs.trainable)
-        if is_free and not keeps_state and comparing.are_identical(own, theirs, is_ours):
-            twins[id(own)] = theirs
-        elif _can_rewire(own):
-            twins.update(_twins(own, theirs, is_ours))
+        keeps_state = any(getattr(it, "stateful", False) for it in layer_utils.all_layers(one))
+        is_free = not (one.trainable_weights if is_ours else one.trainable or other.trainable)
+        if is_free and not keeps_state and comparing.are_identical(one, other, is_ours):
+            twins[id(one)] = other
+        elif not frozen.saves_itself(one):
+            twins.update(_twins(one, other, is_ours, fixed))
     return twins
 
 
-def _holds_values(layer: keras.Layer) -> bool:
-    return bool(layer.weights or layer_utils.lookups(layer))
+def _inside(layer: keras.Layer) -> list[keras.Layer]:
+    return layers_of_graph(layer) or layer_utils.inner_layers(layer)
 
 
-def _can_rewire(layer: keras.Layer) -> bool:
-    # A copy of a subclass would lose its class.
-    return origins.is_stock(type(layer)) and layer_utils.graph_of(layer) is not None
+def _holds_values(part: Any) -> bool:
+    return isinstance(part, keras.Variable) or bool(part.weights or layer_utils.lookups(part))
 
 
 class Slot(int):

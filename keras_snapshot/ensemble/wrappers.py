@@ -1,5 +1,7 @@
 """Keras models that have no layers of their own, and hand their inputs to other models."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +10,7 @@ import numpy as np
 
 from keras_snapshot.compat import layer_utils
 from keras_snapshot.compat.distribution import readable_everywhere
+from keras_snapshot.utils import text
 
 # For each output in flattened order, an array of shape `(members, samples, ...)` and its mask.
 Stacks = list[tuple[Any, Any]]
@@ -32,6 +35,34 @@ class WrapperModel(keras.Model):
 
     def _run_as(self, model: keras.Model) -> None:
         self.built, self.run_eagerly, self.jit_compile = True, model.run_eagerly, model.jit_compile
+
+
+def _tokenizing(name: str, with_labels: bool = True) -> Callable[..., Any]:
+    signature = inspect.signature(stock := getattr(keras.Model, name))
+    keys = ("x", "y", "sample_weight") if with_labels else ("x",)
+
+    @functools.wraps(stock)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if layer_utils.text_preprocessor(task := self.core.members[-1]):
+            given = signature.bind(self, *args, **kwargs)
+            data = self.core.tokenized(*map(given.arguments.get, keys))
+            given.arguments.update(zip(keys, data, strict=False))
+            if (key := "validation_data") in given.arguments:
+                given.arguments[key] = text.tokenized_validation(task, given.arguments[key])
+            args, kwargs = given.args[1:], given.kwargs
+        return getattr(super(TakesText, self), name)(*args, **kwargs)
+
+    return method
+
+
+class TakesText(WrapperModel):
+    """Tokenizes where a KerasHub task does, if the members of its `core` are such tasks."""
+
+    fit, evaluate, train_on_batch, test_on_batch = map(
+        _tokenizing, ["fit", "evaluate", "train_on_batch", "test_on_batch"]
+    )
+    predict = _tokenizing("predict", with_labels=False)
+    predict_on_batch = _tokenizing("predict_on_batch", with_labels=False)
 
 
 class FunctionModel(WrapperModel):

@@ -6,7 +6,7 @@ from typing import Any, Self
 import keras
 
 from keras_snapshot.compat import evaluation, layer_utils, origins, trainer_utils
-from keras_snapshot.utils import trials
+from keras_snapshot.utils import copying, text, trials
 from keras_snapshot.utils.batches import is_endless, read_batches
 
 MAX_BYTES = 4 * 2**30  # Of the batches, and again of all the predictions that are held for them.
@@ -22,16 +22,15 @@ class Batches:
     @classmethod
     def of(cls, data: Any, model: keras.Model, batch_size: int | None) -> Self:
         """Read and check data that was given to the callback, in a form that `fit` takes."""
-        x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(text.tokenized_validation(model, data))
         if isinstance(x, Iterator) or is_endless(x):
             raise ValueError(
                 "EnsembleCheckpoint's `validation_data` is a generator, or repeats without end. "
                 "Pass arrays or a finite dataset, or give it to fit() with `validation_steps`."
             )
-        held, prepare = (
-            cls(),
-            getattr(model, "preprocess_samples", keras.utils.pack_x_y_sample_weight),
-        )
+        held, prepare = cls(), keras.utils.pack_x_y_sample_weight
+        if copying.image_converter(model):
+            prepare = model.preprocess_samples
         with evaluation.data_seeds_kept(), trials.random_state_kept():
             for batch in read_batches(x, y, weights, batch_size):
                 held.add(keras.tree.map_structure(evaluation.on_host, prepare(*batch)))

@@ -24,6 +24,8 @@ _ACTIVATIONS = {
 }
 _OPERATIONS = {"Softmax": "softmax", "Sigmoid": "sigmoid", "LogSoftmax": "softmax_logits"}
 
+_VOCABULARY = 4096
+
 Activations = list[tuple[str | None, int]]  # For each output, its kind and the axis of its classes.
 
 
@@ -47,6 +49,12 @@ class Output:
     @property
     def has_classes(self) -> bool:
         return self.kind not in (None, "values")
+
+    @property
+    def is_vocabulary(self) -> bool:
+        """Whether it gives thousands of classes at each place of a sequence."""
+        is_softmax = self.has_classes and not self.is_sigmoid and self.axis == -1
+        return is_softmax and len(self.shape) > 2 and (self.shape[-1] or 0) >= _VOCABULARY
 
     @property
     def is_sigmoid(self) -> bool:

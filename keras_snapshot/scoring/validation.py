@@ -1,5 +1,6 @@
 """Scoring mixtures of one model's weights by its own compiled loss and metrics."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -17,9 +18,11 @@ from keras_snapshot.scoring import held_batches, labels, predictions
 from keras_snapshot.scoring.held_batches import Batches, bytes_in
 from keras_snapshot.scoring.predictions import MemberOutputs
 from keras_snapshot.scoring.signature import Output
+from keras_snapshot.utils import objectives, trials
 from keras_snapshot.utils.batches import Array
 
 _MERGED_ROWS, _MERGED_VALUES = 2**13, 2**23
+_ROWS_OF_TABLE, _WEIGHTS_OF_TABLE = 512, 2**20
 _OWN_METHODS = ("test_step", "compute_loss", "compute_metrics")
 
 Weights = dict[int, Array]  # By the `id` of a variable. The others are as the model has them.
@@ -67,8 +70,12 @@ class Validation:
         self._num_held, self._with_metrics = num_held, with_metrics
         self._has_own_methods = any(origins.overrides(model, name) for name in _OWN_METHODS)
         self._has_hidden_logits = [False] * len(outputs)
+        self._label_loss = None if self._has_own_methods or with_metrics else _sparse_loss(model)
+        self._keeps_label_alone = False
         self._nest: Any = None  # How the outputs are nested.
         self._groups: list[list[int]] = []  # Of the batches that are scored together.
+        self._rows = np.zeros(0, int)  # Of each batch.
+        self._passes: list[tuple[Any, list[int]]] = []
         self._targets: list[Any] = []  # The labels and sample weights of each group.
         self._forward = evaluation.compiled(self._forward_step, model, may_fuse=True)
         self._score = evaluation.compiled(self._score_step, model, may_fuse=False)
@@ -81,18 +88,26 @@ class Validation:
     def rows(self) -> int:
         return sum(_rows_in(x) for x, _, _ in self.batches.kept)
 
+    @property
+    def tempered(self) -> list[str]:
+        """The outputs whose temperature can be fitted. Some weights must have been run."""
+        return [o.name for o in self.outputs if o.has_classes and not self._keeps_label_alone]
+
     def predict(self, weights: Weights) -> Outcome:
         values = self._values(weights)
 
         def run(batch: tuple[Any, Any, Any]) -> Any:
-            outputs, masks, penalty = self._forward(values, as_tensors(batch[0]))
+            y = batch[1] if self._label_loss and isinstance(batch[1], np.ndarray) else None
+            outputs, masks, penalty = self._forward(values, *as_tensors((batch[0], y)))
             return list(map(on_host, outputs)), list(map(on_host, masks)), float(penalty)
 
         if not self._groups:
             size = 2 * bytes_in(run(self.batches.kept[0])) * self._num_held  # In double precision.
             while size * len(self.batches.kept) > held_batches.MAX_BYTES and self.batches.kept[1:]:
                 self.batches.halve()
-        each = list(map(run, self.batches.kept))
+            self._rows = np.array([_rows_in(x) for x, _, _ in self.batches.kept])
+            self._passes = _passes(self.batches.kept, self._model, run)
+        each = [part for one, rows in self._passes for part in _split(run(one), rows)]
         if not self._groups:
             self._group(each)
         return Outcome(weights, [self._merged(group, each) for group in self._groups])
@@ -143,7 +158,7 @@ class Validation:
         pairs = ((weights.get(id(one)), one) for one in self._model.variables)
         return [ops.convert_to_tensor(one.value if own is None else own) for own, one in pairs]
 
-    def _forward_step(self, values: list[Any], x: Any) -> Any:
+    def _forward_step(self, values: list[Any], x: Any, y: Any) -> Any:
         model = self._model
         with evaluation.holding(model.variables, values):
             nest = model(x, **layer_utils.call_arguments(model))
@@ -155,7 +170,23 @@ class Validation:
             logits = layer_utils.hidden_logits(outputs[index])
             if output.has_classes and not output.is_logits and logits is not None:
                 outputs[index], self._has_hidden_logits[index] = logits, True
+        if y is not None and not outputs[1:]:
+            own = dataclasses.replace(self.outputs[0], shape=tuple(outputs[0].shape))
+            if own.is_vocabulary:  # All of it would take gigabytes for each candidate.
+                is_logits = own.is_logits or self._has_hidden_logits[0]
+                outputs = [_label_or_not(outputs[0], y, is_logits, self._stand_in)]
+                self._keeps_label_alone = True
         return outputs, masks, penalty
+
+    @property
+    def _stand_in(self) -> int:
+        """The class that stands for every label, once the output has only two."""
+        return int(self._ignored == 0)
+
+    @property
+    def _ignored(self) -> Any:
+        loss = self._label_loss
+        return loss.get_config()["ignore_class"] if isinstance(loss, keras.Loss) else None
 
     def _group(self, each: list[Any]) -> None:
         filling: dict[Any, list[int]] = {}
@@ -177,6 +208,11 @@ class Validation:
                 self._groups.append(filling[key])
             filling[key].append(index)
         self._targets = [_joined([self.batches.kept[i][1:] for i in one]) for one in self._groups]
+        if self._keeps_label_alone:
+            self._targets = [
+                (np.where(y == self._ignored, y, self._stand_in), weights)
+                for y, weights in self._targets
+            ]
 
     def _merged(self, group: list[int], each: list[Any]) -> _Result:
         outputs, masks = _joined([each[index][:2] for index in group])
@@ -184,7 +220,7 @@ class Validation:
             if output.has_classes:
                 kind = _of_logits(output) if self._has_hidden_logits[index] else output
                 outputs[index] = predictions.probabilities_of(outputs[index][None], kind)[0]
-        rows = [_rows_in(self.batches.kept[index][0]) for index in group]
+        rows = self._rows[group]
         return _Result(outputs, masks, float(np.average([each[i][2] for i in group], weights=rows)))
 
     def _logs(
@@ -194,7 +230,7 @@ class Validation:
         state, losses, sizes = self._reset, [], []
         for result, group, targets in zip(results, self._groups, self._targets, strict=True):
             given = (result.outputs, result.masks, *targets)
-            ends = np.cumsum([0, *(_rows_in(self.batches.kept[index][0]) for index in group)])
+            ends = np.cumsum([0, *self._rows[group]])
             ends = ends if by_batch else ends[[0, -1]]
             x = self.batches.kept[group[0]][0] if self._has_own_methods else None
             for start, end in itertools.pairwise(ends):
@@ -252,6 +288,66 @@ class Validation:
                 if self._with_metrics:
                     logs = model.compute_metrics(x, y, y_pred, weights)
         return dict(logs), loss, list(map(scope.get_current_value, trackers))
+
+
+def _passes(batches: list[Any], model: keras.Model, run: Any) -> list[tuple[Any, list[int]]]:
+    """What to run, each with the rows of the batches in it.
+
+    For a small model on a table most of the time goes on each call, so its batches run together,
+    if that gives the same.
+    """
+    rows = [_rows_in(x) for x, _, _ in batches]
+    count = _ROWS_OF_TABLE // max(rows)
+
+    def passes(count: int) -> list[tuple[Any, list[int]]]:
+        parts = (slice(start, start + count) for start in range(0, len(rows), count))
+        return [(_joined([(x, y) for x, y, _ in batches[p]]), rows[p]) for p in parts]
+
+    is_table = all(
+        isinstance(one, np.ndarray)
+        and one.dtype.kind == "f"
+        and one.shape == (size, *first.shape[1:2])
+        for (x, _, _), size in zip(batches, rows, strict=True)
+        for one, first in zip(*map(keras.tree.flatten, (x, batches[0][0])), strict=True)
+    )
+    if is_table and 1 < count < len(rows) / 8 and model.count_params() <= _WEIGHTS_OF_TABLE:
+        with contextlib.suppress(Exception):  # It may take only batches of one size.
+            (first, sizes), *_ = together = passes(count)
+            apart = trials.arrays(list(map(run, batches[:count])))
+            if trials.are_close(apart, trials.arrays(_split(run(first), sizes)), tolerance=1e-5):
+                return together
+    return [(batch, [size]) for batch, size in zip(batches, rows, strict=True)]
+
+
+def _split(result: Any, rows: list[int]) -> list[Any]:
+    if not rows[1:]:
+        return [result]
+    *arrays, penalty = result
+    parts = itertools.starmap(slice, itertools.pairwise(np.cumsum([0, *rows])))
+    return [
+        (*([one if one is None else one[part] for one in own] for own in arrays), penalty)
+        for part in parts
+    ]
+
+
+def _sparse_loss(model: keras.Model) -> Any:
+    """The model's loss, if that is sure to read nothing but the label's probability."""
+    loss = None if keras.tree.is_nested(model.loss) else objectives.as_function(model.loss)
+    is_class = type(loss) is keras.losses.SparseCategoricalCrossentropy
+    return loss if is_class or loss is keras.losses.sparse_categorical_crossentropy else None
+
+
+def _label_or_not(values: Any, y: Any, is_logits: bool, place: int) -> Any:
+    """An output as one of two classes: the label, at `place`, and all the others together."""
+    values, classes = ops.cast(values, "float32"), values.shape[-1]
+    y = ops.reshape(ops.clip(ops.cast(y, "int32"), 0, classes - 1), (*ops.shape(values)[:-1], 1))
+    own = ops.take_along_axis(values, y, axis=-1)
+    if is_logits:
+        own = own - ops.logsumexp(values, axis=-1, keepdims=True)
+        pair = [own, ops.log(ops.maximum(-ops.expm1(own), 1e-30))]
+    else:
+        pair = [own, ops.relu(1 - own)]
+    return ops.concatenate(pair[::-1] if place else pair, axis=-1)
 
 
 def _mixed(

@@ -7,7 +7,7 @@ import posixpath
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,16 @@ from fsspec.implementations.local import LocalFileSystem
 
 from keras_snapshot.compat import files
 from keras_snapshot.compat.files import DRAFT_PREFIX
-from keras_snapshot.store.manifest import FILE_NAME, MAX_BYTES, Manifest, Snapshot, is_cut_short
+from keras_snapshot.store.manifest import (
+    FILE_NAME,
+    MAX_BYTES,
+    SHARED_NAME,
+    Manifest,
+    Snapshot,
+    files_of,
+    is_cut_short,
+)
+from keras_snapshot.store.shared_weights import SharedFile
 
 # These have no directories, and show an upload only when it is complete.
 _WHOLE_UPLOADS = {"s3", "abfs", "oss", "memory"}
@@ -214,27 +223,40 @@ class RunDirectory:
         by_cycle = {int(match["cycle"]): match[0] for match in matches}
         return [by_cycle[cycle] for cycle in sorted(by_cycle)]
 
-    def is_whole(self, snapshot: Snapshot) -> bool:
-        try:
-            with self.local_file(snapshot.file, snapshot.sha256):
-                return True
-        except (FileNotFoundError, DamagedSnapshotError):
-            return False
+    def lost_files(self, snapshots: Iterable[Snapshot]) -> list[str]:
+        """Of the files that these snapshots need, those that are missing or damaged."""
+        lost = []
+        for name, checksum in files_of(snapshots).items():
+            try:
+                with self.local_file(name, checksum):
+                    pass
+            except (FileNotFoundError, DamagedSnapshotError):
+                lost.append(name)
+        return lost
+
+    def shared_file(self, shared: SharedFile) -> contextlib.AbstractContextManager[str]:
+        return self.local_file(shared.file, shared.sha256)
 
     @contextlib.contextmanager
     def local_file(self, name: str, checksum: str | None) -> Iterator[str]:
         """A path at which Keras can open a snapshot, once its checksum has been verified."""
-        advice = "Restore it from a copy, or pass skip_damaged=True to load the others."
+        what, advice = (
+            "snapshot",
+            "Restore it from a copy, or pass skip_damaged=True to load the others.",
+        )
+        if SHARED_NAME.fullmatch(name):
+            what = "shared file"
+            advice = "It holds the frozen weights that the snapshots need. Restore it from a copy."
         with contextlib.ExitStack() as stack:
             try:
                 local = stack.enter_context(self.fetched(name))
                 found = sha256(local)
             except (FileNotFoundError, IsADirectoryError):
-                message = f"The snapshot {self.shown(name)} is missing. {advice}"
+                message = f"The {what} {self.shown(name)} is missing. {advice}"
                 raise FileNotFoundError(message) from None
             if checksum not in (None, found):
                 raise DamagedSnapshotError(
-                    f"The snapshot {self.shown(name)} has changed since it was saved. {advice}"
+                    f"The {what} {self.shown(name)} has changed since it was saved. {advice}"
                 )
             yield str(local)
 

@@ -5,6 +5,8 @@ import itertools
 import json
 import math
 import re
+import uuid
+from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 import msgspec
@@ -19,8 +21,9 @@ MAX_DEPTH = 100
 MAX_CHECKPOINTS = 2000
 
 FILE_NAME = re.compile(
-    r"snapshot-(?P<cycle>\d+)-(?P<run_id>[0-9a-f]+)-[0-9a-f]+\.(keras|weights\.h5)", re.ASCII
+    r"snapshot-(?P<cycle>\d+)-(?P<run_id>[0-9a-f]+)-[0-9a-f]+\.(keras|weights\.h5|npz)", re.ASCII
 )
+SHARED_NAME = re.compile(r"shared-(?P<run_id>[0-9a-f]+)-[0-9a-f]+\.(keras|weights\.h5)", re.ASCII)
 
 type Kind = Literal["mean", "extrapolated", "epoch", "cycle", "last", "start"]
 type Status = Literal["running", "stopped", "finished"]
@@ -59,11 +62,26 @@ class Snapshot:
     weight: float | None = None  # If it is 0, the snapshot is kept only for a resume.
     kind: Kind | None = None
     round: int = 0
+    # The file with the weights that `file` leaves out, if there are any.
+    shared_file: str | None = None
+    shared_sha256: str | None = None
 
     def __post_init__(self) -> None:
         # The name is later opened and deleted, so it must not lead out of the directory.
         if not FILE_NAME.fullmatch(self.file):
             raise ValueError(f"{self.file!r} is not the name of a snapshot file")
+        if self.shared_file is not None:
+            check_shared_name(self.shared_file)
+
+    @property
+    def files(self) -> dict[str, str | None]:
+        """Those that it needs, with their checksums."""
+        shared = {self.shared_file: self.shared_sha256} if self.shared_file else {}
+        return {self.file: self.sha256, **shared}
+
+    @property
+    def is_weights_only(self) -> bool:
+        return (self.shared_file or self.file).endswith(".weights.h5")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,20 +175,24 @@ class Manifest:
         by_cycle = {one.cycle: one for one in self.snapshots}
         for one in copy.snapshots:
             own = by_cycle.get(one.cycle)
-            if one.file in names and not (own and own.ends_cycle and own.file in names):
+            is_there = own and own.ends_cycle and set(own.files) <= set(names)
+            if set(one.files) <= set(names) and not is_there:
                 by_cycle[one.cycle] = one
         ordered = [by_cycle[cycle] for cycle in sorted(by_cycle) if cycle <= newer.num_cycles]
         kept = [one for one in ordered if one.ends_cycle or one is ordered[-1]]
         return dataclasses.replace(newer, snapshots=kept)
 
-    def file_name(self, cycle: int, weights_only: bool) -> str:
+    def file_name(self, cycle: int, suffix: str) -> str:
         # With these identities in it, a name is never that of a file that is already there.
-        suffix = "weights.h5" if weights_only else "keras"
-        return f"snapshot-{cycle:02d}-{self.run_id}-{self.writer}.{suffix}"
+        return f"snapshot-{cycle:02d}-{self.run_id}-{self.writer}{suffix}"
+
+    def new_shared_name(self, suffix: str) -> str:
+        return f"shared-{self.run_id}-{uuid.uuid4().hex[:6]}{suffix}"
 
     def owns(self, name: str) -> bool:
         """Whether this run wrote the file `name`, whole or in part, listed or not."""
-        match = FILE_NAME.fullmatch(name.removeprefix(".partial-"))
+        name = name.removeprefix(".partial-")
+        match = FILE_NAME.fullmatch(name) or SHARED_NAME.fullmatch(name)
         return match is not None and match["run_id"] == self.run_id
 
     def dumps(self) -> bytes:
@@ -226,6 +248,16 @@ class Manifest:
             list(map(json.loads, (settings or {}).values()))
         for argument in self.objectives.values():
             objectives.nest_from_json(argument, lambda leaf: leaf["name"])
+
+
+def check_shared_name(name: str) -> None:
+    if not SHARED_NAME.fullmatch(name):
+        raise ValueError(f"{name!r} is not the name of a shared file")
+
+
+def files_of(snapshots: Iterable[Snapshot]) -> dict[str, str | None]:
+    """All that these snapshots need, with their checksums."""
+    return {name: checksum for one in snapshots for name, checksum in one.files.items()}
 
 
 def short_name(file: str, with_run: bool = False) -> str:

@@ -17,6 +17,7 @@ from keras_snapshot.store.manifest import Manifest
 from keras_snapshot.utils import (
     comparing,
     copying,
+    frozen,
     input_specs,
     lora,
     model_files,
@@ -24,6 +25,11 @@ from keras_snapshot.utils import (
     settings,
     trials,
 )
+
+
+def inspect_changing(model: keras.Model, with_digest: bool = False) -> comparing.Inspection:
+    """Look at the weights, in a time that hardly grows with those that are frozen."""
+    return comparing.inspect_weights(model, with_digest, frozen.frozen_ids(model))
 
 
 class ModelSaver:
@@ -86,6 +92,14 @@ class ModelSaver:
         if is_open and (found := self._signature(model)):
             loss = model.loss if model.compiled else None
             manifest.signature = found.with_kinds(model, loss, self._output_kinds).to_json()
+
+    @property
+    def suffix(self) -> str:
+        return ".weights.h5" if self.weights_only else ".keras"
+
+    def save_shared(self, model: keras.Model, path: str) -> None:
+        with lora.without_factors(model):
+            self.save(model, path)
 
     def save(self, model: keras.Model, path: str) -> None:
         with trainer_utils.uncompiled(model), warnings.catch_warnings():

@@ -17,6 +17,7 @@ import keras
 from keras_snapshot.compat import private, trainer_utils
 from keras_snapshot.compat.distribution import Processes
 from keras_snapshot.scoring.signature import check_kinds
+from keras_snapshot.store import shared_weights
 from keras_snapshot.store.directory import MANIFEST, RunDirectory, sha256
 from keras_snapshot.store.locks import Lock
 from keras_snapshot.store.manifest import (
@@ -26,8 +27,10 @@ from keras_snapshot.store.manifest import (
     Selection,
     Snapshot,
     Status,
+    files_of,
 )
-from keras_snapshot.store.model_saver import ModelSaver
+from keras_snapshot.store.model_saver import ModelSaver, inspect_changing
+from keras_snapshot.store.shared_weights import Changes, Comparison, SharedFile
 from keras_snapshot.utils import arguments, comparing, copying, objectives, settings
 from keras_snapshot.utils.arguments import MAX_SNAPSHOTS
 from keras_snapshot.utils.comparing import Inspection
@@ -91,6 +94,7 @@ class SnapshotWriter:
         self._is_in_block = self._has_begun = self._is_saving = False
         self._checked: keras.Model | None = None
         self._digest: int | None = None  # Of all the weights that `save` was last given.
+        self._shared: SharedFile | None = None  # The newest that the directory has.
         self.manifest: Manifest | None = None
 
     def __enter__(self) -> Self:
@@ -232,7 +236,7 @@ class SnapshotWriter:
         self.saver = ModelSaver(self._weights_only, self._output_kinds)
         self.manifest = self._text = self._lock = None
         self._has_begun = self._is_saving = False
-        self._checked = self._digest = None
+        self._checked = self._digest = self._shared = None
         self.retakes_after = math.inf  # The run will take the snapshots after this step again.
 
         def look() -> tuple[str | None, list[str]]:
@@ -273,18 +277,17 @@ class SnapshotWriter:
         self.saver.describe(model, manifest)
         manifest.writer = self.processes.on_chief(lambda: uuid.uuid4().hex[:6])
         others = [one for one in manifest.snapshots if one.cycle != repairing]
-        lost = self.processes.on_chief(
-            lambda: [s.file for s in others if not directory.is_whole(s)]
-        )
+        lost = set(self.processes.on_chief(lambda: directory.lost_files(others)))
         ahead = [one for one in manifest.snapshots_of_plan if one.step > self.retakes_after]
         manifest.snapshots = [
             one
             for one in manifest.snapshots
-            if one.file not in lost or (one.ends_cycle and one not in ahead)
+            if lost.isdisjoint(one.files) or (one.ends_cycle and one not in ahead)
         ]
-        kept = {one.file for one in manifest.snapshots}
+        kept = set(files_of(manifest.snapshots))
 
         def replace() -> None:
+            self._take_up_shared([one for one in others if one in manifest.snapshots], lost)
             self._write()
             for name in directory.names():
                 if self.earlier and self.earlier.owns(name) and name not in kept:
@@ -334,10 +337,11 @@ class SnapshotWriter:
         self, model: keras.Model, number: int, step: int, epoch: int | None, fingerprint: int
     ) -> Snapshot:
         """On the chief, write a snapshot that the manifest does not list yet."""
-        file = self._run.file_name(number, self.saver.weights_only)
         changed = settings.changes(self._run.settings or {}, settings.of(model)) or None
-        checksum = self._write_model(model, number, file)
-        return Snapshot(number, step, epoch, file, checksum, fingerprint, {}, settings=changed)
+        files = self._write_model(model, number)
+        return Snapshot(
+            number, step, epoch, fingerprint=fingerprint, metrics={}, settings=changed, **files
+        )
 
     def list_only(self, snapshots: list[Snapshot], selection: Selection | None = None) -> None:
         """On the chief, make these the run's snapshots, and then delete the files of the others."""
@@ -350,30 +354,32 @@ class SnapshotWriter:
             for new in (one for one in snapshots if one.file not in [s.file for s in before[0]]):
                 error.add_note(_NOT_SAVED.format(new.cycle, self.directory))
             raise
-        for file in {one.file for one in before[0]} - {one.file for one in snapshots}:
+        for file in files_of(before[0]).keys() - files_of(snapshots).keys():
             self.directory.remove(file)
+            if self._shared and self._shared.file == file:
+                self._shared = None
 
     def repair(self, model: keras.Model) -> None:
         """Save again a snapshot whose file is lost, if `model` has its very weights."""
         manifest, fingerprint = self._run, self.inspect(model).fingerprint
         same = [one for one in manifest.snapshots if one.fingerprint == fingerprint]
-        whole = self.processes.on_chief(lambda: list(map(self.directory.is_whole, same)))
-        if all(whole):
+        files = set(self.processes.on_chief(lambda: self.directory.lost_files(same)))
+        if not files:
             return
-        lost = same[whole.index(False)]
+        lost = next(one for one in same if files.intersection(one.files))
         self.begin(model, repairing=lost.cycle)
-        name = manifest.file_name(lost.cycle, lost.file.endswith(".weights.h5"))
+        if self._shared and self._shared.file in files:
+            self._shared = None
         others = [one for one in manifest.snapshots if one != lost]
 
         def save_again() -> None:
-            checksum = self._write_model(model, lost.cycle, name)
-            again = dataclasses.replace(lost, file=name, sha256=checksum)
+            again = dataclasses.replace(lost, **self._write_model(model, lost.cycle))
             self.list_only([*others, again])
 
         self.processes.on_chief(save_again, model.variables)
 
     def inspect(self, model: keras.Model, with_digest: bool = False) -> Inspection:
-        read = functools.partial(comparing.inspect_weights, model, with_digest)
+        read = functools.partial(inspect_changing, model, with_digest)
         return Inspection(*self.processes.on_chief(read, model.weights))
 
     def note_weights(self, model: keras.Model, fingerprint: int | None = None) -> None:
@@ -381,7 +387,7 @@ class SnapshotWriter:
         if self._is_saving or not self._has_begun:
             return
         with self.saving():
-            found = fingerprint or comparing.inspect_weights(model).fingerprint
+            found = fingerprint or inspect_changing(model).fingerprint
         if self.processes.is_chief and not self._run.has_had(found):
             self._run.checkpoints = [*(self._run.checkpoints or ()), found][-MAX_CHECKPOINTS:]
             with contextlib.ExitStack() as stack:
@@ -429,7 +435,7 @@ class SnapshotWriter:
             raise self.occupied()
         if not self._resume:
             raise self.occupied(advice=" To add to them, pass resume=True.")
-        if (before := earlier.snapshots[-1].file.endswith(".h5")) != self._weights_only:
+        if (before := earlier.snapshots[-1].is_weights_only) != self._weights_only:
             raise ValueError(
                 f"The run in '{self.directory}' has save_weights_only={before}. To resume it, pass "
                 "the same."
@@ -450,11 +456,38 @@ class SnapshotWriter:
             self.directory.check_writable()
             self._lock = Lock(self.directory, self._is_needed)
 
-    def _write_model(self, model: keras.Model, number: int, file: str) -> str:
-        """Return the file's checksum."""
+    def _take_up_shared(self, snapshots: list[Snapshot], lost: set[str]) -> None:
+        """Go on with the shared file of the newest of these that has one, and is whole."""
+        whole = [one for one in snapshots if one.shared_file and lost.isdisjoint(one.files)]
+        for snapshot in whole[-1:]:
+            with self.directory.fetched(snapshot.file) as path:
+                self._shared = Changes.read(str(path)).header.shared
+
+    def _write_model(self, model: keras.Model, number: int) -> dict[str, Any]:
+        """Return the fields of a `Snapshot` that name its files."""
+        run, saver = self._run, self.saver
+        write: Callable[[str], None] = functools.partial(saver.save, model)
+        suffix, shared = saver.suffix, None
+        if shared_weights.is_worth_it(model):
+            with self.saving():
+                comparison, shared = Comparison(model), self._shared
+            if not (shared and comparison.fits(shared)):
+                name = run.new_shared_name(saver.suffix)
+                checksum = self._publish(name, functools.partial(saver.save_shared, model), number)
+                shared = self._shared = comparison.as_shared(name, checksum)
+            suffix, write = shared_weights.SUFFIX, comparison.changes_from(shared).write
+        return {
+            "file": (file := run.file_name(number, suffix)),
+            "sha256": self._publish(file, write, number),
+            "shared_file": shared and shared.file,
+            "shared_sha256": shared and shared.sha256,
+        }
+
+    def _publish(self, file: str, write: Callable[[str], None], number: int) -> str:
+        """Return the checksum of the file, which is for the snapshot `number`."""
         try:
             with self.directory.publishing(file) as draft, self.saving():
-                self.saver.save(model, str(draft))
+                write(str(draft))
                 self._check_unchanged()
                 return sha256(draft)
         except BaseException as error:

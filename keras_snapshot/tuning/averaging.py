@@ -8,18 +8,20 @@ import keras
 import numpy as np
 
 from keras_snapshot.compat import layer_utils
+from keras_snapshot.compat.evaluation import rows_of
 from keras_snapshot.ensemble.execution import lined_up
-from keras_snapshot.ensemble.member_outputs import check_is_ensemble
+from keras_snapshot.ensemble.member_outputs import batches_for, check_is_ensemble
 from keras_snapshot.ensemble.snapshot_ensemble import SnapshotEnsemble
 from keras_snapshot.ensemble.wrappers import MemberPredictor
 from keras_snapshot.scoring import predictions
 from keras_snapshot.scoring.signature import Output
 from keras_snapshot.tuning import batch_statistics, networks
 from keras_snapshot.utils import comparing, copying, lora, trials
-from keras_snapshot.utils.batches import read_batches, rows_in
+from keras_snapshot.utils.batches import rows_in
 from keras_snapshot.utils.lora import Adapter
 
 _CHECKED_ROWS = 512
+_CHECKED_TEXTS = 2  # For a language model, whose output for each is millions of values.
 _LEEWAY = 0.1
 
 
@@ -60,7 +62,7 @@ def average_weights(
     members = [ensemble.members[index] for index in ensemble.core.active]
     views = [ensemble.views[index] for index in ensemble.core.active]
     # Shuffled, since `steps` may read only the first rows.
-    batches = read_batches(x, y, None, batch_size, steps, verbose, shuffle=True)
+    batches = batches_for(ensemble, x, y, None, batch_size, steps, verbose, shuffle=True)
     first = list(_first_rows(batches, lambda batch: batch.inputs))
     known = ensemble.core.signature_for(first[0].inputs)
     expected = comparing.describe(members[-1])
@@ -91,7 +93,10 @@ def average_weights(
     predictor = MemberPredictor(
         ensemble, lambda one: [result(*pair, one) for pair in pairs], network
     )
-    stacks = list(map(predictor.on_batch, _first_rows(iter(sample), lambda inputs: inputs)))
+    checked = _first_rows(iter(sample), lambda inputs: inputs)
+    if any(output.is_vocabulary for output in known.outputs):
+        checked = iter([rows_of(sample[0], slice(_CHECKED_TEXTS))])
+    stacks = list(map(predictor.on_batch, checked))
     is_random = trials.is_random(network, [known.inputs], {})
     for output, each in zip(known.outputs, zip(*stacks, strict=True), strict=True):
         _check_has_not_collapsed(output, [values for values, _ in each], shares, is_random)

@@ -35,6 +35,7 @@ from keras_snapshot.utils import (
     input_specs,
     lora,
     objectives,
+    text,
     trials,
 )
 from keras_snapshot.utils.batches import Batch, rows_in
@@ -97,6 +98,7 @@ def distill(
         raise ValueError("`temperature` must be above 0.")
     if arguments.non_negative("label_weight", label_weight) > 1:
         raise ValueError(f"`label_weight` must be from 0 to 1. Received: {label_weight}.")
+    x, y, sample_weight = ensemble.core.tokenized(x, y, sample_weight)
     y, sample_weight = batches.as_array(y), batches.as_array(sample_weight)
     x, first, count = _looked_at(x, y, sample_weight, batch_size, steps)
     inputs, labels, _ = first
@@ -134,7 +136,7 @@ def distill(
             epochs=epochs,
             steps_per_epoch=steps,
             shuffle=batches.are_arrays(x),
-            validation_data=validation_data,
+            validation_data=text.tokenized_validation(ensemble.core.newest, validation_data),
             callbacks=[guard, *keras.tree.flatten(callbacks or [])],
             verbose=verbose,
         )

@@ -1,6 +1,7 @@
 """Making one network from an ensemble, and handing it over as the ensemble's drop-in."""
 
 import functools
+import warnings
 from typing import Any
 
 import keras
@@ -9,6 +10,7 @@ from keras import ops
 from keras_snapshot.compat import layer_utils
 from keras_snapshot.compat.private import patched
 from keras_snapshot.ensemble import combining, saving
+from keras_snapshot.ensemble.exporting import export_model
 from keras_snapshot.ensemble.snapshot_ensemble import SnapshotEnsemble
 from keras_snapshot.scoring.signature import Output, Signature
 from keras_snapshot.utils import copying, input_specs, lora, model_files, objectives, trials
@@ -53,7 +55,7 @@ def as_drop_in(network: keras.Model, ensemble: SnapshotEnsemble, known: Signatur
         input_signature: list[Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        saving.export_model(network, known, filepath, format, verbose, input_signature, kwargs)
+        export_model(network, network, known, filepath, format, verbose, input_signature, kwargs)
 
     def save_safely(filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
         stock = functools.partial(type(network).save, network)
@@ -109,6 +111,13 @@ def with_temperatures(
 ) -> keras.Model:
     """`network`, or a model that applies `temperatures` to its outputs with Keras's operations."""
     if set(temperatures) == {1}:
+        return network
+    if copying.is_task(network):  # A model around it would have no tokenizer, and no `generate`.
+        warnings.warn(
+            f"The weights of '{network.name}' cannot take the ensemble's temperature, so it is "
+            "not calibrated.",
+            stacklevel=3,
+        )
         return network
     inputs = input_specs.map_inputs(
         lambda one: keras.Input(batch_shape=one.shape, dtype=one.dtype, name=one.name), known.inputs

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_snapshot.ensemble.member_outputs import outputs_of_members
+from keras_snapshot.ensemble.member_outputs import batches_for, outputs_of_members
 from keras_snapshot.ensemble.snapshot_cascade import SnapshotCascade
 from keras_snapshot.ensemble.snapshot_ensemble import SnapshotEnsemble
 from keras_snapshot.scoring import predictions, scores
@@ -15,7 +15,6 @@ from keras_snapshot.scoring.fitting import choose_shares, fit_temperature
 from keras_snapshot.scoring.predictions import held, predictions_of
 from keras_snapshot.scoring.thresholds import fit_stages
 from keras_snapshot.utils import arguments, input_specs
-from keras_snapshot.utils.batches import read_batches
 
 
 def select_members(
@@ -57,7 +56,7 @@ def select_members(
         print(ensemble.member_weights)
         ```
     """
-    batches = read_batches(x, y, sample_weight, batch_size, steps, verbose)
+    batches = batches_for(ensemble, x, y, sample_weight, batch_size, steps, verbose)
     rest = outputs_of_members(ensemble, batches, "select_members", output=output)
     first = next(rest)
     metric = scores.chosen(metric, first.output)
@@ -124,7 +123,7 @@ def calibrate(
         print(ensemble.temperature)
         ```
     """
-    batches = read_batches(x, y, sample_weight, batch_size, steps, verbose)
+    batches = batches_for(ensemble, x, y, sample_weight, batch_size, steps, verbose)
     outputs = outputs_of_members(ensemble, batches, "calibrate", output=output, needs_classes=True)
     first = next(outputs)
     parts = predictions_of(itertools.chain([first], outputs))
@@ -181,7 +180,7 @@ def build_cascade(
             f"`tolerance` is a fraction above 0 and under {_MAX_TOLERANCE}: for 0.2 points, pass "
             f"0.002. Received: {tolerance}."
         )
-    batches = read_batches(x, y, sample_weight, batch_size, steps, verbose)
+    batches = batches_for(ensemble, x, y, sample_weight, batch_size, steps, verbose)
     batch = next(batches)
     outputs = outputs_of_members(
         ensemble,

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keras_snapshot.compat import trainer_utils
-from keras_snapshot.utils import arguments
+from keras_snapshot.utils import arguments, progress
 
 type Array = NDArray[Any]
 
@@ -40,8 +40,7 @@ def read_batches(
     The arguments are those of `evaluate`. With `verbose="auto"`, a progress bar appears once the
     pass has proved long. `shuffle` applies to arrays alone.
     """
-    if verbose not in ("auto", 0, 1, 2):
-        raise ValueError(f'`verbose` must be "auto", 0, 1 or 2. Received: {verbose!r}.')
+    progress.check_verbose(verbose)
     if batch_size is not None:
         batch_size = arguments.whole_number("batch_size", batch_size)
     if steps is not None:

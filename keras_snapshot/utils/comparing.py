@@ -9,13 +9,14 @@ import json
 import operator
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from keras_snapshot.compat import layer_utils, origins
+from keras_snapshot.compat.backend import host_view
 from keras_snapshot.utils import lora, settings
 
 Description = list[dict[str, Any]]
@@ -33,8 +34,15 @@ def describe(model: keras.Model) -> Description:
     """One entry for each layer of a built model, as plain data."""
     layers = [_describe_layer(layer) for layer in layer_utils.all_layers(model)]
     layers[0]["weight shapes"] = [list(weight.shape) for weight in model.weights]
+    if preprocessor := layer_utils.text_preprocessor(model):
+        layers[0]["preprocessor"] = describe_preprocessor(preprocessor)
     plain: Description = json.loads(json.dumps(layers))
     return plain
+
+
+def describe_preprocessor(preprocessor: keras.Layer) -> str:
+    """A digest of a text preprocessor's settings and of its tokenizer's."""
+    return _digest(list(map(_describe_layer, [preprocessor, preprocessor.tokenizer])))
 
 
 def difference(expected: Description, model: keras.Model, may_vary: bool = False) -> str | None:
@@ -54,7 +62,7 @@ def difference(expected: Description, model: keras.Model, may_vary: bool = False
         for key in [key for key in wanted if key in found and wanted[key] != found[key]]:
             if may_vary and isinstance(wanted[key], int | float):
                 continue
-            if key in ("vocabulary", "wiring", "weight shapes"):
+            if key in ("vocabulary", "wiring", "weight shapes", "preprocessor"):
                 return f"'{layer.name}' differs in its {key}"
             return f"the {key} of '{layer.name}' is {found[key]!r}, not {wanted[key]!r}"
     return None
@@ -158,7 +166,7 @@ def are_identical(one: keras.Layer, other: keras.Layer, built_alike: bool) -> bo
         return False
     vocabularies = (list(map(_vocabulary, layer_utils.lookups(own))) for own in (one, other))
     return (
-        all(map(_are_equal, one.weights, other.weights))
+        all(map(are_equal, one.weights, other.weights))
         and (built_alike or identity(one) == identity(other))
         and settings.of(one) == settings.of(other)
         and operator.eq(*vocabularies)
@@ -194,7 +202,7 @@ def _holds_layers(value: Any) -> bool:
     return any(isinstance(one, keras.Layer | keras.Variable) for one in keras.tree.flatten(value))
 
 
-def _are_equal(one: keras.Variable, other: keras.Variable) -> bool:
+def are_equal(one: keras.Variable, other: keras.Variable) -> bool:
     if one.shape != other.shape or one.dtype != other.dtype:
         return False
     return one is other or bool(keras.ops.all(keras.ops.equal(one.value, other.value)))
@@ -208,19 +216,27 @@ class Inspection(NamedTuple):
     not_finite: str | None  # The first such weight.
 
 
-def inspect_weights(model: keras.Model, with_digest: bool = False) -> Inspection:
+def inspect_weights(
+    model: keras.Model, with_digest: bool = False, frozen: Collection[int] = ()
+) -> Inspection:
+    """Of the weights whose `id` is in `frozen`, only the fingerprint's sample is read."""
     fingerprint, digest, broken = 0, 0, None
     for weight, value in _as_saved(model):
         if not keras.backend.is_float_dtype(value.dtype):
             continue
-        values = np.asarray(keras.ops.convert_to_numpy(value)).ravel()
-        sample = values[:: max(values.size // _SAMPLE, 1)].astype("<f4")
-        fingerprint += zlib.crc32(sample.tobytes())  # A sum, so that the order does not count.
-        digest = zlib.crc32(values.tobytes(), digest) if with_digest else 0
+        values = host_view(value).ravel()
+        fingerprint += zlib.crc32(sample_of(values))  # A sum, so that the order does not count.
+        if id(weight) in frozen:
+            continue
+        digest = zlib.crc32(values.view("uint8"), digest) if with_digest else 0
         # An attention mask may be kept as a constant with minus infinity in it.
         if not (np.isfinite(values).all() or (not weight.trainable and (values < np.inf).all())):
             broken = broken or weight.path
     return Inspection(fingerprint % 2**32, digest, broken)
+
+
+def sample_of(values: Any) -> bytes:
+    return bytes(values.ravel()[:: max(values.size // _SAMPLE, 1)].astype("<f4").tobytes())
 
 
 def matched_weights(models: Sequence[keras.Layer]) -> list[tuple[keras.Variable, ...]]:

@@ -9,8 +9,9 @@ from typing import Any
 import keras
 
 from keras_snapshot.compat import layer_utils, origins, trainer_utils
+from keras_snapshot.compat.backend import host_view
 from keras_snapshot.compat.layer_utils import is_graph
-from keras_snapshot.utils import comparing, objectives, settings
+from keras_snapshot.utils import comparing, frozen, objectives, settings
 from keras_snapshot.utils.input_specs import example, placeholders
 
 Copies = dict[int, Any]  # By the `id` of the original.
@@ -18,7 +19,9 @@ Replacements = dict[int, keras.Layer]  # By the `id` of a layer, the one that ta
 
 
 def copy_architecture(model: keras.Model) -> keras.Model:
-    """Return an uncompiled copy of `model`, with its vocabularies but not its weights."""
+    """Return an uncompiled copy of `model`, with its vocabularies. Its weights may be any."""
+    if is_task(model):
+        return copy_model(model, None)
     with (
         trainer_utils.uncompiled(model),
         keras.saving.custom_object_scope(own_objects(model)),
@@ -32,6 +35,9 @@ def copy_architecture(model: keras.Model) -> keras.Model:
 
 def copy_model(model: keras.Model, inputs: Any) -> keras.Model:
     """Return an uncompiled copy of `model` with its weights. `inputs` are its signature's."""
+    if is_task(model):  # Its config has neither its tokenizer's vocabulary nor its adapters.
+        values = {id(one): host_view(one).copy() for one in model.weights}
+        return frozen.copy_sharing(model, values)
     copy = copy_architecture(model)
     build(copy, inputs)
     settings.apply(copy, settings.of(model))
@@ -57,8 +63,8 @@ def clone_graph(model: keras.Model, layer_for: Callable[[Any], Any]) -> keras.Mo
     return keras.models.clone_model(model, inputs, clone_function=layer_for)
 
 
-def rewired(layer: keras.Layer, twins: Replacements, is_ours: bool = True) -> keras.Layer:
-    """`layer` with `twins` in their places. If it `is_ours`, the layers replaced are let go."""
+def rewired(layer: keras.Layer, twins: Replacements) -> keras.Layer:
+    """A graph that need not be built yet, with `twins` in their places. It uses `layer` up."""
 
     def holds_one(outer: keras.Layer) -> bool:
         return id(outer) in twins or any(map(holds_one, layers_of_graph(outer)))
@@ -67,10 +73,10 @@ def rewired(layer: keras.Layer, twins: Replacements, is_ours: bool = True) -> ke
         return twins.get(id(twin), twin)  # It may have been rewired itself.
     if not holds_one(layer):
         return layer
-    for inner in layers_of_graph(layer) if is_ours else []:
+    for inner in layers_of_graph(layer):
         if id(inner) not in twins:
             layer_utils.forget_calls(inner)
-    twins[id(layer)] = clone_graph(layer, lambda one: rewired(one, twins, is_ours))
+    twins[id(layer)] = clone_graph(layer, lambda one: rewired(one, twins))
     return twins[id(layer)]
 
 
@@ -101,9 +107,7 @@ def set_weights(model: keras.Model, values: Iterable[tuple[keras.Variable, Any]]
     """Give these weights of `model` copies of these values."""
     for weight, value in values:
         weight.assign(keras.ops.copy(value))  # JAX deletes the arrays that a step is given.
-    for layer in layer_utils.all_layers(model):
-        if isinstance(layer, keras.layers.Normalization):
-            layer.finalize_state()  # It works from constants that it makes of its weights.
+    layer_utils.refresh_constants(model)
 
 
 def build(model: keras.Model, inputs: Any) -> bool:
@@ -275,9 +279,14 @@ def own_objects(model: keras.Layer) -> dict[str, Any]:
     return objects
 
 
+def is_task(model: keras.Model) -> bool:
+    """Whether it is one of KerasHub's tasks, which preprocess in `predict` but not in a call."""
+    return hasattr(model, "preprocess_samples")
+
+
 def image_converter(model: keras.Model) -> keras.Layer | None:
-    """The layer that preprocesses a task's images, if any. Any other preprocessor is refused."""
-    if not hasattr(model, "preprocess_samples"):
+    """The layer that preprocesses a task's images, if any. Only that or a tokenizer is allowed."""
+    if not is_task(model) or layer_utils.text_preprocessor(model):
         return None
     preprocessor = getattr(model, "preprocessor", None)
     converter = getattr(preprocessor, "image_converter", preprocessor)
@@ -292,27 +301,30 @@ def image_converter(model: keras.Model) -> keras.Layer | None:
 
 
 def _does_something(preprocessor: keras.Layer) -> bool:
-    """A text preprocessor has an `image_converter` too, which is `None`."""
     parts = ("image_converter", "tokenizer", "audio_converter")
     held = [getattr(preprocessor, name) for name in parts if hasattr(preprocessor, name)]
     return not held or any(part is not None for part in held)
 
 
 def self_contained(model: keras.Model) -> keras.Model:
-    """`model`, or for a task, a plain model of its layers that does what its `predict` does."""
-    if not hasattr(model, "preprocess_samples"):
+    """`model`, or for an image task, a plain model of its layers that preprocesses too."""
+    if (converter := image_converter(model)) is None:
         return model
-    converter = image_converter(model)
-    with trainer_utils.uncompiled(model):
-        plain = clone_graph(model, lambda layer: layer)
-    if converter is not None:
-        is_last = converter.data_format == "channels_last"
-        channels = model.inputs[0].shape[-1 if is_last else 1]
-        images = keras.Input(
-            (None, None, channels) if is_last else (channels, None, None), name="images"
-        )
-        plain.name = model.output_names[0]  # An output is named after its last layer.
-        plain = keras.Model(images, plain(converter(images)), name=model.name)
+    is_last = converter.data_format == "channels_last"
+    channels = model.inputs[0].shape[-1 if is_last else 1]
+    # Tracing it takes longer than making a member, so those that share it share that too.
+    shape = (None, None, channels) if is_last else (channels, None, None)
+    images: Any = getattr(converter, "input", None)
+    converted = getattr(converter, "output", None)
+    size = converted is not None and converted.shape[slice(1, 3) if is_last else slice(2, 4)]
+    if size != tuple(converter.image_size or ()) or (images.name, images.shape[1:]) != (
+        "images",
+        shape,
+    ):
+        converted = converter(images := keras.Input(shape, name="images"))
+    # An output is named after its last layer.
+    plain = keras.Model(model.input, model.output, name=model.output_names[0])
+    plain = keras.Model(images, plain(converted), name=model.name)
     if found := objectives.of_model(model):
         plain.compile(keras.optimizers.SGD(), **objectives.with_fresh_metrics(found))
     return plain

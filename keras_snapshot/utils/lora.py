@@ -5,7 +5,7 @@ quantized layer also loses, by rounding, most of what it had learned.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -43,6 +43,10 @@ def adapters(model: keras.Layer) -> list[Adapter]:
     return [found for layer in layer_utils.all_layers(model) if (found := adapter_of(layer))]
 
 
+def factor_ids(model: keras.Layer) -> set[int]:
+    return {id(factor) for adapter in adapters(model) for factor in (adapter.a, adapter.b)}
+
+
 def layout_of(layer: keras.Layer) -> list[Any]:
     """The rank and the alpha of a layer, and what in it trains. A parent's config may lack it."""
     rank, alpha = (layer.lora_rank, layer.lora_alpha) if adapter_of(layer) else (None, None)
@@ -61,6 +65,12 @@ def set_layout(layer: keras.Layer, layout: list[Any]) -> None:
         weight.trainable = weight.name not in frozen
 
 
+def set_layouts(model: keras.Layer, layouts: Iterable[list[Any]]) -> None:
+    """Give each of the `wired_layers` its layout."""
+    for layer, layout in zip(layer_utils.wired_layers(model), layouts, strict=False):
+        set_layout(layer, layout)
+
+
 def is_merged(adapter: Adapter) -> bool:
     return not np.any(adapter.b.numpy())
 
@@ -76,11 +86,21 @@ def redraw_zero_factors(model: keras.Layer) -> list[keras.Variable]:
 
 
 @contextlib.contextmanager
-def keeping_factors(model: keras.Layer) -> Iterator[None]:
+def keeping_factors(model: keras.Layer, but: Iterable[keras.Layer] = ()) -> Iterator[None]:
     """A scope in which Keras also saves the unmerged weights, and loads any that it finds."""
+    skipped = set(map(id, but))
+    with contextlib.ExitStack() as stack:
+        for one in (one for one in adapters(model) if id(one.layer) not in skipped):
+            stack.enter_context(patched(one.layer, **{_GROUP: _Unmerged(one)}))
+        yield
+
+
+@contextlib.contextmanager
+def without_factors(model: keras.Layer) -> Iterator[None]:
+    """A scope in which Keras saves each base as it is, and no factor."""
     with contextlib.ExitStack() as stack:
         for one in adapters(model):
-            stack.enter_context(patched(one.layer, **{_GROUP: _Unmerged(one)}))
+            stack.enter_context(patched(one.layer, lora_enabled=False))
         yield
 
 

@@ -1,5 +1,6 @@
 """One model as a `.keras` file, and finding out by trial whether it comes back as it was."""
 
+import contextlib
 import functools
 import io
 import json
@@ -14,10 +15,12 @@ from typing import Any
 import h5py
 import keras
 
-from keras_snapshot.compat import layer_utils, origins, trainer_utils
+from keras_snapshot.compat import layer_copies, layer_utils, origins, trainer_utils
+from keras_snapshot.compat.private import patched
 from keras_snapshot.utils import (
     comparing,
     copying,
+    frozen,
     input_specs,
     lora,
     serialization,
@@ -29,6 +32,7 @@ from keras_snapshot.utils.settings import Settings
 
 # A trial holds a second copy of the weights. Beyond this, only the config is tried.
 MAX_TRIED_WEIGHTS = 2**28
+LARGE_WEIGHTS = 2**22
 
 _NO_OPTIMIZER = "Skipping variable loading for optimizer"  # Some models compile themselves.
 
@@ -43,7 +47,7 @@ def save(model: keras.Model, path: str, in_full: bool) -> None:
     """Write `model`: as Keras does, or `in_full` in a form that needs this package to open."""
     with lora.keeping_factors(model):
         if not in_full:
-            model.save(path)
+            write_archive(path, model.save, is_large(model))
             return
         own = settings.of_users_layers(settings.of(model), model)
         described = {**serialization.to_config([model], [True]), "settings": own}
@@ -52,25 +56,44 @@ def save(model: keras.Model, path: str, in_full: bool) -> None:
             config["compile_config"] = keras.saving.serialize_keras_object(
                 model.get_compile_config()
             )
-        with tempfile.TemporaryDirectory() as folder:
+
+        def write(folder: str, zipped: bool) -> None:
             with serialization.described_by_attributes(model):
-                keras.saving.save_model(model, folder, zipped=False)
+                keras.saving.save_model(model, folder, zipped=zipped)
             Path(folder, "config.json").write_text(json.dumps(config))
-            with zipfile.ZipFile(path, "w") as archive:
-                for file in filter(Path.is_file, Path(folder).rglob("*")):
-                    archive.write(file, file.relative_to(folder))
+
+        write_archive(path, write, by_folder=True)
 
 
-def load(path: str, inputs: Any, safe_mode: bool, own: Settings) -> keras.Model:
-    """The model in a file, uncompiled. `inputs` and `own` settings are its, as far as known."""
+def is_large(model: keras.Model) -> bool:
+    return _size([model]) > LARGE_WEIGHTS
+
+
+def write_archive(path: str, write: Callable[..., None], by_folder: bool) -> None:
+    """Have `write` save a `.keras` file. Unless that goes `by_folder`, it is in memory twice."""
+    if not by_folder:
+        write(path)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        write(folder, zipped=False)
+        with zipfile.ZipFile(path, "w") as archive:
+            for file in filter(Path.is_file, Path(folder).rglob("*")):
+                archive.write(file, file.relative_to(folder))
+
+
+def load(path: str, inputs: Any, safe_mode: bool, own: Settings | None) -> keras.Model:
+    """The model in a file, uncompiled. `inputs` and `own` settings are its, as far as known.
+
+    `own` is `None` for a file that has no LoRA factors.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*cannot be built automatically")
         warnings.filterwarnings("ignore", message=_NO_OPTIMIZER)
         model = keras.saving.load_model(path, compile=False, safe_mode=safe_mode)
     # Keras builds a subclassed model on floats, and if that fails, loads nothing into it.
     was_empty = copying.build(model, inputs)
-    settings.apply(model, settings.of_lora(own))
-    if was_empty or lora.adapters(model):
+    settings.apply(model, settings.of_lora(own or {}))
+    if was_empty or (own is not None and lora.adapters(model)):
         load_weights(model, path)
     return model
 
@@ -98,7 +121,10 @@ def needs_full_form(model: keras.Model, inputs: Any) -> bool:
                     text = json.dumps(serialization.to_config([model], [in_full]))
                 # Loading refuses a lambda unless it is told how, and Keras loses its globals.
                 if in_full or (needs_reload_check(model) and "__lambda__" not in text):
-                    _reload([model], functools.partial(write, in_full=in_full), inputs)
+                    if twin := inputs and _on_same_weights(model, text, in_full, inputs):
+                        _compare(model, twin, inputs)
+                    else:
+                        _reload([model], functools.partial(write, in_full=in_full), inputs)
             except Exception as error:
                 problems.append(str(error))
             else:
@@ -165,8 +191,8 @@ def _reload(
     read: Callable[[str], Iterable[keras.Model]] | None = None,
 ) -> None:
     """Write and read a file, and raise if that gives other `models`."""
-    size = sum(math.prod(w.shape) for w in {id(w): w for m in models for w in m.weights}.values())
-    if size > MAX_TRIED_WEIGHTS or inputs is None or not all(model.built for model in models):
+    limit = LARGE_WEIGHTS if models[1:] else MAX_TRIED_WEIGHTS  # Each has had a trial of its own.
+    if _size(models) > limit or inputs is None or not all(model.built for model in models):
         return
     known = {name: one for model in models for name, one in copying.own_objects(model).items()}
     with (
@@ -183,6 +209,55 @@ def _reload(
             raise
     for model, other in zip(models, reloaded, strict=True):
         _compare(model, other, inputs)
+
+
+def _on_same_weights(model: keras.Model, text: str, in_full: bool, inputs: Any) -> Any:
+    """What the config `text` builds, on the very weights of `model`, so that they are not copied.
+
+    It is `None` unless much is frozen, and a file would hold the weights and nothing else.
+    """
+    layers, fixed = layer_utils.all_layers(model), frozen.frozen_ids(model)
+    size = sum(math.prod(one.shape) for one in model.weights if id(one) in fixed)
+    if size <= LARGE_WEIGHTS or layer_utils.lookups(model) or any(map(frozen.saves_itself, layers)):
+        return None
+
+    def build() -> Any:  # In a thread of its own, which alone knows what is left to initialize.
+        own = settings.of(model)
+        with (
+            keras.saving.custom_object_scope(copying.own_objects(model)),
+            copying.under_policy(copying.policy_of(model)),
+            keras.StatelessScope(initialize_variables=False),
+        ):
+            (built,) = serialization.from_config(json.loads(text))
+            settings.apply(built, settings.of_users_layers(own, built) if in_full else {})
+            copying.build(built, inputs)
+            settings.apply(built, settings.of_lora(own))
+        return built
+
+    with contextlib.suppress(Exception):  # A trial of the file will say why.
+        if _saves_every_layer(model):
+            built = trials.run_isolated(build, model)
+            pairs = zip(*map(frozen.weights_in_order, (built, model)), strict=False)
+            same = {id(one): other for one, other in pairs if one.shape == other.shape}
+            return layer_copies.copy_with(built, same)
+    return None
+
+
+def _saves_every_layer(model: keras.Model) -> bool:
+    """Keras passes over a layer that is held in an odd way, such as in a set."""
+    missed = {id(one): one for one in layer_utils.all_layers(model) if one.weights}
+    with contextlib.ExitStack() as stack, tempfile.TemporaryDirectory() as folder:
+        for key, layer in dict(missed).items():
+            stack.enter_context(
+                patched(layer, save_own_variables=functools.partial(missed.pop, key))
+            )
+        with trainer_utils.uncompiled(model):
+            model.save_weights(f"{folder}/trial.weights.h5")
+    return not missed
+
+
+def _size(models: list[keras.Model]) -> int:
+    return sum(math.prod(w.shape) for w in {id(w): w for m in models for w in m.weights}.values())
 
 
 def _compare(model: keras.Model, reloaded: keras.Model, inputs: Any) -> None:

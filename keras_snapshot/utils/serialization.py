@@ -1,13 +1,14 @@
 """Models as plain data, where Keras's own configs would not rebuild them.
 
 Keras cannot load two functional models that have a layer in common, so they are described one by
-one and tied together again. It describes a subclassed model without `get_config` by its
-constructor's defaults, so such a model is described by its attributes instead.
+one, for `ensemble/ties.py` to tie together again. It describes a subclassed model without
+`get_config` by its constructor's defaults, so such a model is described by its attributes instead.
 """
 
 import contextlib
 import functools
 import json
+import re
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -38,21 +39,19 @@ def to_config(models: Sequence[keras.Model], in_full: Sequence[bool]) -> dict[st
             (serialize_by_attributes if full else keras.saving.serialize_keras_object)(model)
             for model, full in pairs
         ]
-    first_places: dict[int, Place] = {}
     ties = []
     for index, (model, full) in enumerate(pairs):
         if full or is_graph(model):
             _keep_apart(configs[index], None if full else index)
-            for place, layer in _places(model, (index, ())):
-                first = first_places.setdefault(id(layer), place)
-                is_wired = not any(name.startswith("/") for name in (*place[1], *first[1]))
-                if first != place and (full or (is_wired and first[0] != index)):
-                    ties.append([place, first])
+        first_places: dict[int, Place] = {}
+        for place, layer in _places(model, (index, ())) if full else ():
+            if (first := first_places.setdefault(id(layer), place)) != place:
+                ties.append([place, first])
     return {"models": configs, "ties": ties}
 
 
 def from_config(config: dict[str, Any]) -> list[keras.Model]:
-    """Undo `to_config`."""
+    """Undo `to_config`. In a file of the first release, the ties reach across the models."""
     models = keras.saving.deserialize_keras_object(config["models"])
     layers = dict(pair for i, model in enumerate(models) for pair in _places(model, (i, ())))
     firsts = {
@@ -65,6 +64,17 @@ def from_config(config: dict[str, Any]) -> list[keras.Model]:
             if (twin := copying.rewired(inner, firsts)) is not inner:
                 layer_utils.replace_inner(layer, inner, twin)
     return models
+
+
+def part_of(config: dict[str, Any], index: int) -> dict[str, Any]:
+    """What `to_config` would have given for its model `index` alone."""
+    ties = [[[0, one[1]], [0, first[1]]] for one, first in config["ties"] if one[0] == index]
+    return {"models": [config["models"][index]], "ties": ties}
+
+
+def as_text(config: dict[str, Any]) -> str:
+    """The same text for the configs of a model and of its copy."""
+    return re.sub(r', "shared_object_id": [^,}]+', "", json.dumps(config))
 
 
 @keras.saving.register_keras_serializable("keras_snapshot")

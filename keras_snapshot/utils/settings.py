@@ -8,7 +8,7 @@ import inspect
 import itertools
 import json
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -30,7 +30,7 @@ _DEEPEST_RECORD = 3
 def of(model: keras.Layer) -> Settings:
     """All plain attributes of the user's layers, and the numbers and activations of the others."""
     found, has_lora = {}, bool(lora.adapters(model))
-    for place, layer in enumerate(layer_utils.all_layers(model)):
+    for place, layer in enumerate(layer_utils.wired_layers(model)):
         if has_lora:
             found[f"{place}/{type(layer).__name__}/{_LORA}"] = json.dumps(lora.layout_of(layer))
         for name, value in _attributes(layer).items():
@@ -46,10 +46,15 @@ def of_lora(all_settings: Settings) -> Settings:
 
 def of_users_layers(all_settings: Settings, model: keras.Layer) -> Settings:
     """Those for the user's layers in `model`, and those of LoRA."""
-    layers = enumerate(layer_utils.all_layers(model))
+    layers = enumerate(layer_utils.wired_layers(model))
     places = {str(place) for place, layer in layers if not origins.is_library(type(layer))}
     own = {key: text for key, text in all_settings.items() if key.partition("/")[0] in places}
     return {**of_lora(all_settings), **own}
+
+
+def places(keys: Iterable[str]) -> set[int]:
+    """Those of the layers that these settings are of, among the `wired_layers`."""
+    return {int(key.partition("/")[0]) for key in keys}
 
 
 def changes(before: Settings, now: Settings) -> Settings:
@@ -58,7 +63,7 @@ def changes(before: Settings, now: Settings) -> Settings:
 
 def apply(model: keras.Layer, wanted: Settings) -> None:
     """Give `model` these settings, wherever it has such a layer with such an attribute."""
-    layers = layer_utils.all_layers(model) if wanted else []
+    layers = layer_utils.wired_layers(model) if wanted else []
     known = {f"{place}/{type(layer).__name__}": layer for place, layer in enumerate(layers)}
     for key, text in wanted.items():
         owner, _, name = key.rpartition("/")

@@ -52,6 +52,38 @@ class Shuffling(keras.utils.PyDataset):
         np.random.shuffle(self.order)
 
 
+@pytest.mark.parametrize("ignored", [None, 0])
+@pytest.mark.parametrize("from_logits", [False, True])
+def test_of_a_vocabulary_only_each_labels_probability_is_held(
+    run, monkeypatch, ignored, from_logits
+):
+    monkeypatch.setattr(held_batches, "MAX_BYTES", 2**16)  # One batch's outputs would not fit.
+    tokens = np.random.default_rng(0).integers(0, 6, (32, 4))
+    data = tokens[:, :-1], tokens[:, 1:]
+    head = layers.Dense(4096, None if from_logits else "softmax")
+    model = keras.Sequential([keras.Input((3,), dtype="int32"), layers.Embedding(6, 4), head])
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits, ignored)
+    model.compile(keras.optimizers.Adam(0.5), loss)
+    history = model.fit(*data, 8, 3, 0, [keeper(run)], validation_data=data)
+    found = load(run).evaluate(*data, 8, verbose=0)
+    assert manifest(run)["selection"]["score"] == pytest.approx(found, rel=1e-4)
+    assert found <= min(history.history["val_loss"]) + 1e-5
+
+
+@pytest.mark.parametrize("by_batch", [False, True])
+def test_many_small_batches_run_together_only_if_that_gives_the_same(run, by_batch):
+    class Centred(keras.Layer):
+        def call(self, inputs):
+            return inputs - by_batch * keras.ops.mean(inputs, axis=0)
+
+    model = keras.Sequential([keras.Input((4,)), Centred(), layers.Dense(3, "softmax")])
+    model.compile(keras.optimizers.Adam(0.05), "sparse_categorical_crossentropy")
+    data = noisy(64 * 66 + 5, seed=1)
+    fit_noisy(model, 2, keeper(run), validation_data=data, validation_batch_size=64)
+    found = load(run, model=model).evaluate(*data, 64, verbose=0)
+    assert manifest(run)["selection"]["score"] == pytest.approx(found, rel=1e-5)
+
+
 def endless(seed):
     while True:
         yield noisy(40, seed := seed + 1)

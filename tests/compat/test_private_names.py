@@ -5,6 +5,7 @@ import inspect
 import json
 import re
 import shutil
+import zipfile
 from pathlib import Path
 
 import keras
@@ -12,8 +13,10 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from keras_snapshot.compat import backend, layer_utils, private, trainer_utils
+import keras_snapshot as ks
+from keras_snapshot.compat import backend, layer_copies, layer_utils, private, trainer_utils
 from keras_snapshot.compat.running_fit import current_fit
+from keras_snapshot.utils import model_files
 from tests.helpers import ROOT, assert_close, classifier, distance, drive, odometer, ones, python
 
 COVERED = set()
@@ -32,7 +35,10 @@ def checked_names(backend_name=None):
 
 
 def test_every_private_name_has_a_contract():
-    used, own = set(), {"_replace", "_compile", "_self_", "_modules", "_trackable_children"}
+    used, own = (
+        set(),
+        {"_fields", "_replace", "_compile", "_self_", "_modules", "_trackable_children"},
+    )
     for path in ROOT.glob("keras_snapshot/compat/*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute):
@@ -97,6 +103,33 @@ def test_layers_and_their_weights():
     layer_utils.replace_inner(holder, first, last)
     assert layer_utils.inner_layers(holder) == [last]
     assert layer_utils.users_attributes(last) == {}
+
+
+@contract("_seed_generators _call_context_args _call_has_context_arg _lock_state _autocast _path")
+def test_a_copy_by_attributes():
+    inputs, dropout = keras.Input((4,)), layers.Dropout(0.5)
+    dense = layers.Dense(2, kernel_regularizer="l2", dtype="mixed_float16")
+    model = keras.Model(inputs, dense(dropout(inputs)) * 2)
+    kernel = layer_copies.weight_like(dense.kernel, dense.kernel.numpy() * 3)
+    copy = layer_copies.copy_with(model, {id(dense.kernel): kernel})
+    assert_close(copy(X), 3 * ops.convert_to_numpy(model(X)), atol=0.02)
+    assert [one.path for one in copy.weights] == [one.path for one in model.weights]
+    assert (copy.weights[1] is dense.bias, kernel._autocast, len(copy.losses)) == (True, True, 1)
+    assert len({*map(id, [*copy.variables, *model.variables])}) == 5  # Each has its own seed.
+    assert copy.layers[1]._call_has_context_arg == {"training": True}
+    assert copy.layers[1]._call_context_args == {"training"}
+    assert copy.layers[2]._tracker.locked
+
+
+@contract("is_memory_sufficient")
+def test_a_large_file_is_loaded_from_disk_and_the_next_as_usual(tmp_path, monkeypatch):
+    monkeypatch.setattr(model_files, "LARGE_WEIGHTS", 0)
+    ks.SnapshotEnsemble([classifier()]).save(tmp_path / "e.keras")
+    library, extracted = keras.src.saving.saving_lib, []
+    own, extract = library.is_memory_sufficient, zipfile.ZipFile.extract
+    monkeypatch.setattr(zipfile.ZipFile, "extract", lambda *a: extracted.append(extract(*a)))
+    keras.saving.load_model(tmp_path / "e.keras")
+    assert (len(extracted), library.is_memory_sufficient) == (1, own)
 
 
 @contract("_auto_config _build_shapes_dict")
