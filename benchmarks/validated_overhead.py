@@ -30,9 +30,24 @@ def training(size, steps):
     else:
         model = training_overhead.build(size)
         model.compile(keras.optimizers.Adam(), "sparse_categorical_crossentropy")
+    data = {"x": x, "y": y, "batch_size": BATCH, "validation_split": 0.2}
+    if keras.backend.backend() == "tensorflow":
+        train, held_out = (
+            (x[rows], y[rows]) for rows in np.split(np.arange(len(x)), [BATCH * steps])
+        )
+        data = {"x": untuned(train), "validation_data": untuned(held_out), "shuffle": False}
     return lambda epochs, *callbacks: model.fit(
-        x, y, BATCH, epochs, verbose=0, validation_split=0.2, callbacks=list(callbacks)
+        **data, epochs=epochs, verbose=0, callbacks=list(callbacks)
     )
+
+
+def untuned(arrays):
+    """With its autotuner, tf.data pads many epochs to 1.3, 2.6 or 5.1 s, which hides any cost."""
+    import tensorflow as tf
+
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return tf.data.Dataset.from_tensor_slices(arrays).batch(BATCH).cache().with_options(options)
 
 
 def main():
