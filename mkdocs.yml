@@ -6,6 +6,7 @@ nav:
   - index.md
   - Train:
       - one_line.md
+      - pretrained.md
       - training.md
       - choosing.md
       - schedules.md

@@ -6,11 +6,15 @@ from pathlib import Path
 import tensorflow as tf
 
 
-def parse_options(name, description, epochs):
+def parser_for(name, description, epochs):
     parser = argparse.ArgumentParser(f"python -m examples.jobs.{name}", description=description)
     parser.add_argument("--out", type=Path, default=Path("runs", name), help="a new directory")
     parser.add_argument("--epochs", type=int, default=epochs)
-    return parser.parse_args()
+    return parser
+
+
+def parse_options(name, description, epochs):
+    return parser_for(name, description, epochs).parse_args()
 
 
 def served(model, folder, **inputs):

@@ -8,6 +8,7 @@ attributes instead, and rewires the graphs without calling anything.
 import copy
 import functools
 import gc
+import itertools
 import types
 from typing import Any
 
@@ -51,8 +52,8 @@ class _Copier:
     def __init__(self, model: keras.Layer, replacements: Replacements) -> None:
         self._copies = dict(replacements)
         kept = {key for key, new in replacements.items() if id(new) == key}
-        layers = set(map(id, layer_utils.all_layers(model)))
-        self._left_behind = (layers | set(replacements)) - kept
+        parts = set(map(id, [*layer_utils.all_layers(model), *model.weights]))
+        self._left_behind = (parts | set(replacements)) - kept
 
     def value(self, value: Any) -> Any:
         if value is None or isinstance(value, str | int | float):
@@ -109,11 +110,11 @@ class _Copier:
         made = {name for name, one in vars(new).items() if not _is_setting(one)}
         made = made.union(_OF_ITS_RUNS).difference(_CALL_CONTEXT)
         new._tracker.unlock()
-        for name in _TRACKED:
-            self._track(layer, new, name)
         for name, value in layer_utils.own_attributes(layer).items():
             if name not in made and vars(new).get(name, new) is not value:
                 setattr(new, name, None if name == "generate_function" else self.value(value))
+        for name in _TRACKED:
+            self._track(layer, new, name)
         if layer._tracker.locked:
             new._lock_state()
         return new
@@ -130,15 +131,31 @@ class _Copier:
     def _graph(self, model: keras.Model) -> tuple[Any, Any]:
         """The inputs and outputs of a graph that is wired as that of `model`."""
         self.value([layer_utils.producer(tensor)[0] for tensor in model.inputs])
-        for operation, args, kwargs, outputs in layer_utils.graph_calls(model):
-            if id(outputs[0]) not in self._copies:  # Two graphs can have a call in common.
-                call = self.value([operation, args, kwargs])
-                tensors = [
-                    keras.KerasTensor(one.shape, one.dtype, one.sparse, one.ragged, name=one.name)
-                    for one in outputs
-                ]
-                keras.src.ops.node.Node(*call, tensors)
-                self._copies.update(zip(map(id, outputs), tensors, strict=True))
+        calls = list(layer_utils.graph_calls(model))
+        made_by = {id(tensor): call for call in calls for tensor in call[-1]}
+        by_operation: dict[int, list[Any]] = {}
+        for call in sorted(calls, key=lambda one: layer_utils.call_number(one[-1][0])):
+            by_operation.setdefault(id(call[0]), []).append(call)
+
+        def repeat(call: Any) -> None:
+            *given, outputs = call
+            if id(outputs[0]) in self._copies:  # Two graphs can have a call in common.
+                return
+            # A layer's calls keep their order, which its model's config shows.
+            for earlier in itertools.takewhile(
+                lambda one: one is not call, by_operation[id(call[0])]
+            ):
+                repeat(earlier)
+            for key in made_by.keys() & set(map(id, keras.tree.flatten(given[1:]))):
+                repeat(made_by[key])
+            tensors = [
+                keras.KerasTensor(one.shape, one.dtype, one.sparse, one.ragged, name=one.name)
+                for one in outputs
+            ]
+            keras.src.ops.node.Node(*self.value(given), tensors)
+            self._copies.update(zip(map(id, outputs), tensors, strict=True))
+
+        list(map(repeat, calls))
         inputs, outputs = keras.tree.map_structure(self.value, (model.input, model.output))
         return inputs, outputs
 

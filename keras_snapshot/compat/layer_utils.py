@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -28,11 +28,33 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     A run's manifest refers to layers by their place in this list, so its order must never change.
     A `text_preprocessor` is left out: the model never calls it, and it makes layers as it runs.
     """
-    found, waiting = {id(layer): layer}, _tracked(layer)[::-1]
+    return _walk(layer, _tracked)
+
+
+def wired_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """As `all_layers`, in an order that is the same on every backend. Settings go by this one.
+
+    On PyTorch, KerasHub's models list their layers in another order, and leave some out. So for
+    those it has the graph's layers, and then any others that have weights.
+    """
+
+    def inside(outer: keras.Layer) -> list[keras.Layer]:
+        inner = _tracked(outer)
+        if not (isinstance(outer, keras.Function) and origins.is_from_hub(type(outer))):
+            return inner
+        wired = [one for one in outer.operations if isinstance(one, keras.Layer)]
+        known = set(map(id, wired))
+        return [*wired, *(one for one in inner if id(one) not in known and one.weights)]
+
+    return _walk(layer, inside)
+
+
+def _walk(layer: keras.Layer, inside: Callable[[Any], list[keras.Layer]]) -> list[keras.Layer]:
+    found, waiting = {id(layer): layer}, inside(layer)[::-1]
     while waiting:
         if id(inner := waiting.pop()) not in found:
             found[id(inner)] = inner
-            waiting += _tracked(inner)
+            waiting += inside(inner)
     # A Sequential model keeps a functional twin of itself, which holds nothing more.
     twins = {id(getattr(inner, "_functional", None)) for inner in found.values()}
     return [
@@ -40,24 +62,6 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
         for inner in found.values()
         if id(inner) not in twins and not isinstance(inner, keras.layers.InputLayer)
     ]
-
-
-def wired_layers(layer: keras.Layer) -> list[keras.Layer]:
-    """As `all_layers`, but a graph has only those that it calls or that have weights.
-
-    Each comes before those inside it. KerasHub's models list theirs in another order on PyTorch,
-    and this order is the same on every backend.
-    """
-    found, waiting = dict[int, keras.Layer](), [layer]
-    while waiting:
-        if id(one := waiting.pop()) not in found:
-            found[id(one)], inner = one, inner_layers(one)
-            if isinstance(one, keras.Function) and origins.is_library(type(one)):
-                wired = [own for own in one.operations if isinstance(own, keras.Layer)]
-                others = set(map(id, inner)) - set(map(id, wired))
-                inner = [*wired, *(own for own in inner if id(own) in others and own.weights)]
-            waiting += [own for own in inner[::-1] if not isinstance(own, keras.layers.InputLayer)]
-    return list(found.values())
 
 
 def text_preprocessor(model: Any) -> keras.Layer | None:
@@ -186,6 +190,11 @@ def producer(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor], i
     """The operation that made a symbolic tensor, its inputs, and which of its outputs this is."""
     operation, node, index = tensor._keras_history
     return operation, operation._inbound_nodes[node].input_tensors, index
+
+
+def call_number(tensor: keras.KerasTensor) -> int:
+    """Which call of its operation made a symbolic tensor."""
+    return int(tensor._keras_history.node_index)
 
 
 def forget_calls(layer: keras.Layer) -> None:

@@ -19,6 +19,11 @@ def is_library(definition: Any) -> bool:
     return _package(definition) in _LIBRARIES
 
 
+def is_from_hub(kind: type) -> bool:
+    """Whether a class is one of KerasHub's, or a child of one."""
+    return any(_package(parent) == "keras_hub" for parent in kind.__mro__)
+
+
 def overrides(model: Any, method: str) -> bool:
     """Whether the user's class has this method of its own. For an ensemble, that of its members."""
     if is_library(type(model)) and hasattr(model, "members"):

@@ -45,7 +45,9 @@ class EnsembleCore:
         private.check("models")
         models = checked_members(members, kinds_stated=output_kinds is not None)
         if not isinstance(members, PreparedMembers):
-            models = [weight_sharing.share_layers(model, models[-1]) for model in models]
+            models = [
+                weight_sharing.share_layers(one, models[-1], are_loaded=False) for one in models
+            ]
         self.members = models
         self.shares = tuple(checked_shares(member_weights, len(models)))
         self.views = checked_views(views, len(models))

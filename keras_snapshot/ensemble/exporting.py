@@ -53,6 +53,14 @@ def export_model(
 
         tokenize = texts and _tokenizer(task, texts, archive)
         name = "serve_tokens" if tokenize else "serve"
+        if tokenize:  # JAX cannot export KerasHub's layers for sequences of any length.
+            tokens = tokenize.get_concrete_function().structured_outputs
+            input_signature = [
+                {
+                    key: keras.InputSpec(one.dtype.name, (None, *one.shape[1:]), name=key)
+                    for key, one in tokens.items()
+                }
+            ]
         serve = archive.add_endpoint(name, call, input_signature, **options)
         if tokenize:
             on_tokens = serve

@@ -23,7 +23,7 @@ from keras_snapshot.ensemble.shared_loading import SharedModel
 from keras_snapshot.scoring.signature import Output, Signature, with_kinds_of_loss
 from keras_snapshot.store import shared_weights
 from keras_snapshot.store.directory import MANIFEST, DamagedSnapshotError, RunDirectory
-from keras_snapshot.store.manifest import Manifest, ManifestError, short_name
+from keras_snapshot.store.manifest import SHARED_NAME, Manifest, ManifestError, short_name
 from keras_snapshot.store.shared_weights import Changes
 from keras_snapshot.store.shares import default_shares
 from keras_snapshot.utils import (
@@ -266,10 +266,10 @@ def load_files(paths: list[str], loader: MemberLoader) -> tuple[list[keras.Model
     for path in paths:
         if not files.is_url(path) and not os.path.exists(path):
             raise FileNotFoundError(f"There is no file {path}.")
-        if path.endswith(shared_weights.SUFFIX):
+        if path.endswith(shared_weights.SUFFIX) or SHARED_NAME.fullmatch(os.path.basename(path)):
             raise ValueError(
-                f"{path} is no Keras file. A snapshot of that kind holds only what differs from "
-                "its run's shared file: load the run with from_directory."
+                f"{path} holds only a part of a member, since its run keeps the frozen weights "
+                "apart: load the run with from_directory."
             )
     loader.check(paths)
     source, expected = loader.source, _Expected()

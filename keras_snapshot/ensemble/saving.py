@@ -93,7 +93,9 @@ def save_member(member: keras.Model, inputs: Any, filepath: Any, overwrite: bool
         raise ValueError(f"`filepath` must end in `.keras`. Received: {filepath!r}.")
 
     def write(path: str) -> None:
-        in_full = model_files.needs_full_form(member, inputs or guessed_inputs(member))
+        in_full = model_files.needs_full_form(
+            member, inputs or guessed_inputs(member), for_keras=True
+        )
         with trainer_utils.uncompiled(member):
             model_files.save(member, path, in_full)
 
@@ -139,9 +141,10 @@ def members_to_config(members: list[keras.Model], inputs: Any) -> dict[str, Any]
     # A member that is an earlier one but for some weights is not built again.
     firsts: dict[str, int] = {}
     for index, member in enumerate(members if any(shared) else ()):
-        first = firsts.setdefault(
-            serialization.as_text(serialization.part_of(config, index)), index
-        )
+        text = serialization.as_text(serialization.part_of(config, index))
+        types = [weight.dtype for weight in member.weights]  # A config may not show its adapters.
+        key = json.dumps([text, comparing.describe(member), settings.of_lora(own[index]), types])
+        first = firsts.setdefault(key, index)
         if first != index and shared[index] and ties.can_copy(member):
             config["models"][index] = first
     policy = copying.policy_of(members[-1])

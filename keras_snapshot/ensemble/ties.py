@@ -36,7 +36,7 @@ def can_copy(member: keras.Model) -> bool:
     if any(map(frozen.saves_itself, layer_utils.all_layers(member))):
         return False
     try:
-        layer_copies.copy_with(member, {id(weight): weight for weight in member.weights})
+        layer_copies.copy_with(member, {})
     except CannotCopyError:
         return False
     return True

@@ -22,16 +22,20 @@ class PreparedMembers(list[keras.Model]):
     """Members that the ensemble leaves alone: they are tied already, or have no weights yet."""
 
 
-def share_layers(member: keras.Model, other: keras.Model, is_ours: bool = False) -> keras.Model:
+def share_layers(
+    member: keras.Model, other: keras.Model, is_ours: bool = False, are_loaded: bool = True
+) -> keras.Model:
     """`member`, or a copy with the layers and weights of `other` in place of identical ones.
 
     A user may yet change a layer that trains, so only frozen ones are tied. If the package has just
     loaded both from one run, `is_ours` says so: then so is any with nothing to train, and `member`
-    is of no further use.
+    is of no further use. Single weights are tied only if both `are_loaded` by the package: when a
+    user's model loads its own file, Keras merges its adapters into their base.
     """
     if member is other or hasattr(member, "members") or not (member.built and other.built):
         return member
-    twins = _twins(member, other, is_ours, frozen.frozen_ids(member) | frozen.frozen_ids(other))
+    fixed = frozen.frozen_ids(member) | frozen.frozen_ids(other) if are_loaded else set()
+    twins = _twins(member, other, is_ours, fixed)
     if not any(map(_holds_values, twins.values())):
         return member
     try:
@@ -50,7 +54,7 @@ def with_twins(member: keras.Model, twins: Replacements, is_ours: bool) -> keras
 
 
 def _twins(own: keras.Layer, theirs: keras.Layer, is_ours: bool, fixed: set[int]) -> Replacements:
-    """What is identical inside two layers. `fixed` are the frozen weights of both models."""
+    """What is identical inside two layers. `fixed` are the weights that may be tied."""
     twins: Replacements = {}
     if type(own) is type(theirs) and not frozen.saves_itself(own):
         for one, other in zip(*map(comparing.own_in_order, (own, theirs)), strict=False):

@@ -62,7 +62,7 @@ def as_drop_in(network: keras.Model, ensemble: SnapshotEnsemble, known: Signatur
 
         def write(path: Any) -> None:
             is_archive = str(path).endswith(".keras")
-            if is_archive and model_files.needs_full_form(network, known.inputs):
+            if is_archive and model_files.needs_full_form(network, known.inputs, for_keras=True):
                 model_files.save(network, path, in_full=True)
             else:
                 stock(path, True, *args, **kwargs)

@@ -50,8 +50,10 @@ def factor_ids(model: keras.Layer) -> set[int]:
 def layout_of(layer: keras.Layer) -> list[Any]:
     """The rank and the alpha of a layer, and what in it trains. A parent's config may lack it."""
     rank, alpha = (layer.lora_rank, layer.lora_alpha) if adapter_of(layer) else (None, None)
-    frozen = [weight.name for weight in layer_utils.own_weights(layer) if not weight.trainable]
-    return [rank, alpha, layer.trainable, sorted(frozen)]
+    frozen = [
+        i for i, weight in enumerate(layer_utils.made_to_train(layer)) if not weight.trainable
+    ]
+    return [rank, alpha, layer.trainable, frozen]
 
 
 def set_layout(layer: keras.Layer, layout: list[Any]) -> None:
@@ -61,8 +63,8 @@ def set_layout(layer: keras.Layer, layout: list[Any]) -> None:
         layer.enable_lora(rank, lora_alpha=alpha)
     if layer.trainable != trainable:
         layer.trainable = trainable
-    for weight in layer_utils.own_weights(layer):
-        weight.trainable = weight.name not in frozen
+    for place, weight in enumerate(layer_utils.made_to_train(layer)):
+        weight.trainable = place not in frozen
 
 
 def set_layouts(model: keras.Layer, layouts: Iterable[list[Any]]) -> None:

@@ -103,11 +103,17 @@ def load_weights(model: keras.Model, path: str) -> None:
         model.load_weights(path)
 
 
-def needs_full_form(model: keras.Model, inputs: Any) -> bool:
+def needs_full_form(model: keras.Model, inputs: Any, for_keras: bool = False) -> bool:
     """Whether `model` must be saved `in_full`. If that fails too, this raises `ReloadError`.
 
-    `inputs` are those of its signature. Without them, only its config is tried.
+    `inputs` are those of its signature. Without them, only its config is tried. A file that is
+    `for_keras` must load without this package's help in building the model.
     """
+
+    def read(path: str) -> list[keras.Model]:
+        if for_keras and copying.build(keras.saving.load_model(path, None, False, False), inputs):
+            raise ValueError("Keras leaves some of its layers empty")
+        return [load(path, inputs, False, settings.of(model))]
 
     def write(path: str, in_full: bool) -> None:
         with trainer_utils.uncompiled(model):
@@ -121,10 +127,11 @@ def needs_full_form(model: keras.Model, inputs: Any) -> bool:
                     text = json.dumps(serialization.to_config([model], [in_full]))
                 # Loading refuses a lambda unless it is told how, and Keras loses its globals.
                 if in_full or (needs_reload_check(model) and "__lambda__" not in text):
-                    if twin := inputs and _on_same_weights(model, text, in_full, inputs):
+                    is_light = inputs is not None and not for_keras
+                    if twin := is_light and _on_same_weights(model, text, in_full, inputs):
                         _compare(model, twin, inputs)
                     else:
-                        _reload([model], functools.partial(write, in_full=in_full), inputs)
+                        _reload([model], functools.partial(write, in_full=in_full), inputs, read)
             except Exception as error:
                 problems.append(str(error))
             else:
@@ -188,7 +195,7 @@ def _reload(
     models: list[keras.Model],
     write: Callable[[str], None],
     inputs: Any,
-    read: Callable[[str], Iterable[keras.Model]] | None = None,
+    read: Callable[[str], Iterable[keras.Model]],
 ) -> None:
     """Write and read a file, and raise if that gives other `models`."""
     limit = LARGE_WEIGHTS if models[1:] else MAX_TRIED_WEIGHTS  # Each has had a trial of its own.
@@ -202,7 +209,7 @@ def _reload(
     ):
         write(path := f"{folder}/trial.keras")
         try:
-            reloaded = read(path) if read else [load(path, inputs, False, settings.of(models[0]))]
+            reloaded = read(path)
         except TypeError as error:
             if "Could not locate" in str(error):
                 return  # That is for the user's `custom_objects`.

@@ -20,6 +20,8 @@ def tokenized(task: keras.Model, x: Any, y: Any = None, sample_weight: Any = Non
         return x.map(functools.partial(_batch, task)), y, sample_weight
     if isinstance(x, str | bytes):
         raise ValueError(f"Pass a list of texts, also for a single one: [{x[:20]!r}].")
+    if isinstance(x, list | np.ndarray) and not len(x):
+        raise ValueError("The data is empty. Pass at least one text.")
     if not has_text(x):
         return x, y, sample_weight
     data = _map_columns(_as_array, (x, y, sample_weight))

@@ -96,6 +96,7 @@ def test_layers_and_their_weights():
     inner = keras.Sequential([first, norm])
     model = keras.Sequential([keras.Input((4,)), inner, last])
     assert layer_utils.all_layers(model) == [model, inner, norm, first, last]
+    assert layer_utils.wired_layers(model) == layer_utils.all_layers(model)
     assert layer_utils.graph_of(model).output is model.outputs[0]
     names = [one.name for one in layer_utils.own_weights(norm)]
     assert names == ["gamma", "beta", "moving_mean", "moving_variance"]

@@ -92,7 +92,7 @@ def test_frozen_layers_that_differ_stay_apart_also_in_a_file(tmp_path):
     bias.assign(bias + 1e-6)
     ks.SnapshotEnsemble(models).save(tmp_path / "e.keras")
     reloaded = keras.saving.load_model(tmp_path / "e.keras")
-    assert size(reloaded) == 2 * size(models[0]) - 2550 - 200  # Its kernel is the same.
+    assert size(reloaded) == 2 * size(models[0]) - 2550
     assert calls_of(reloaded) == 4
 
 

@@ -53,7 +53,7 @@ class Chain(keras.Model):
         return inputs
 
 
-def pretrained(kind="lora", dtype=None):
+def pretrained(kind="lora", dtype=None, rank=2):
     keras.utils.set_random_seed(0)
     first, block = layers.Dense(WIDE, trainable=False, dtype=dtype), Encoder()
     stack = [first, block, layers.Dense(3, "softmax")]
@@ -64,7 +64,7 @@ def pretrained(kind="lora", dtype=None):
     elif kind == "one weight":
         block._self_attention.kernel.trainable = False
     else:
-        block._self_attention.enable_lora(2)
+        block._self_attention.enable_lora(rank)
     return compiled(model)
 
 
@@ -132,19 +132,67 @@ def test_adapters_keep_their_base_in_any_file_that_holds_the_ensemble(run, tmp_p
     assert_close(out(keras.saving.load_model(tmp_path / "m.keras")), out(ensemble.members[0]))
 
 
-def test_members_from_whole_files_or_from_memory_share_their_base_too(run, tmp_path):
-    expected = fit(model := pretrained(), checkpoint(run, 2), epochs=2)
-    ensemble, paths = load(run), [tmp_path / "0.keras", tmp_path / "1.keras"]
-    list(map(ensemble.save_member, range(2), paths))
-    in_memory = ks.SnapshotEnsemble([ensemble.members[0], model])
-    in_memory.save(tmp_path / "e.keras")
-    assert size(tmp_path / "e.keras") < 1.15 * BASE_BYTES
-    for found in in_memory, keras.saving.load_model(tmp_path / "e.keras"):
-        assert_close(members(found), expected)
+def test_pooled_runs_share_their_base_whatever_their_ranks(tmp_path):
+    runs, ranks = [tmp_path / "2", tmp_path / "4"], [2, 4]
+    expected = [
+        fit(pretrained(rank=r), checkpoint(run, 1), epochs=1)[0]
+        for run, r in zip(runs, ranks, strict=True)
+    ]
+    (pooled := load(runs)).save(tmp_path / "e.keras")
+    for found in pooled, keras.saving.load_model(tmp_path / "e.keras"):
+        assert_close(members(found), np.array(expected))
         assert_holds_one_base(found)
-    assert_close(members(ks.SnapshotEnsemble.from_files(paths)), expected)
-    with pytest.raises(ValueError, match="load the run with from_directory"):
-        ks.SnapshotEnsemble.from_files([run / saved(run, "file")[0]])
+    for pattern in "*.npz", "*.keras":
+        with pytest.raises(ValueError, match="load the run with from_directory"):
+            ks.SnapshotEnsemble.from_files(list(runs[0].glob(pattern)))
+
+
+def test_a_users_model_keeps_its_own_base_which_keras_may_merge_into(tmp_path):
+    fit(model := pretrained(), epochs=1)
+    before = out(ensemble := ks.SnapshotEnsemble([pretrained(), model]))
+    model.save_weights(tmp_path / "m.weights.h5")
+    model.load_weights(tmp_path / "m.weights.h5")
+    assert_close(out(ensemble), before)
+
+
+@keras.saving.register_keras_serializable("tests")
+class Tallied(keras.Layer):
+    def build(self, shape):
+        self.count = self.add_weight((), "ones", "int32", trainable=False)  # It has no name.
+        self.factor = self.add_weight((), "ones")
+
+    def call(self, inputs):
+        return inputs * self.factor * keras.ops.cast(self.count, inputs.dtype)
+
+
+def test_a_layer_that_is_called_twice_and_weights_without_names(run, tmp_path):
+    inputs, wide = keras.Input((4,)), layers.Dense(20_000, trainable=False)
+    both = layers.Subtract()([wide(layers.Dense(4)(inputs)), wide(Tallied()(inputs))])
+    model = compiled(keras.Model(inputs, layers.Dense(3, "softmax")(both[:, :9])))
+    expected = fit(model, checkpoint(run, 2), epochs=2)
+    (ensemble := load(run)).save(tmp_path / "e.keras")
+    assert_close(members(keras.saving.load_model(tmp_path / "e.keras")), expected)
+    assert [len(one.trainable_weights) for one in ensemble.members] == [5, 5]
+    assert_close(out(ks.average_weights(ensemble, X)), expected.mean(axis=0), atol=0.01)
+
+
+@keras.saving.register_keras_serializable("tests")
+class Lazy(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.head = layers.Dense(3)
+
+    def build(self, shape):
+        pass  # So Keras loads nothing into its head.
+
+    def call(self, inputs):
+        return self.head(inputs)
+
+
+def test_a_member_that_keras_would_leave_empty_is_written_in_full(tmp_path):
+    expected = out(model := Lazy())
+    ks.SnapshotEnsemble([model]).save_member(0, tmp_path / "m.keras")
+    assert_close(out(keras.saving.load_model(tmp_path / "m.keras")), expected)
 
 
 def test_whatever_changes_between_snapshots_comes_back(run):
