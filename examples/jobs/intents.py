@@ -67,7 +67,7 @@ def main():
 
     ensemble = ks.SnapshotEnsemble.from_directory(options.out / "run")
     ratio = ensemble.count_params() / model.count_params()
-    print(f"{len(ensemble.members)} members have the weights of {ratio:.2f} models")
+    print(f"Members: {len(ensemble.members)}, with the weights of {ratio:.2f} models")
     show("The model's", model.predict(texts, verbose=0), labels)
     if options.data:
         show(

@@ -8,7 +8,7 @@ import math
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ import h5py
 import keras
 
 from keras_snapshot.compat import layer_copies, layer_utils, origins, trainer_utils
+from keras_snapshot.compat.backend import host_view
 from keras_snapshot.compat.private import patched
 from keras_snapshot.utils import (
     comparing,
@@ -45,7 +46,7 @@ class ReloadError(ValueError):
 
 def save(model: keras.Model, path: str, in_full: bool) -> None:
     """Write `model`: as Keras does, or `in_full` in a form that needs this package to open."""
-    with lora.keeping_factors(model):
+    with lora.keeping_factors(model), _copying_less(model):
         if not in_full:
             write_archive(path, model.save, is_large(model))
             return
@@ -63,6 +64,24 @@ def save(model: keras.Model, path: str, in_full: bool) -> None:
             Path(folder, "config.json").write_text(json.dumps(config))
 
         write_archive(path, write, by_folder=True)
+
+
+@contextlib.contextmanager
+def _copying_less(model: keras.Model) -> Iterator[None]:
+    """Keras copies a weight twice to write it, and an array once. That shows for an embedding."""
+
+    def write(own: Callable[[Any], None], store: Any) -> None:
+        own(values := dict[str, Any]())
+        for key, value in values.items():
+            store[key] = host_view(value)
+
+    with contextlib.ExitStack() as stack:
+        for layer in layer_utils.all_layers(model):
+            sizes = (math.prod(one.shape) for one in layer_utils.own_weights(layer))
+            if max(sizes, default=0) > LARGE_WEIGHTS and not frozen.saves_itself(layer):
+                hook = functools.partial(write, layer.save_own_variables)
+                stack.enter_context(patched(layer, save_own_variables=hook))
+        yield
 
 
 def is_large(model: keras.Model) -> bool:

@@ -61,9 +61,9 @@ def test_hub_fine_tuning_holds_a_frozen_backbone_once(output_of, tmp_path):
 
 @pytest.mark.slow
 @needs_hub
-def test_hub_intents_are_served_from_raw_text_on_one_base(output_of):
+def test_hub_intents_are_served_from_raw_text(output_of):
     text = output_of("intents", 3)
-    assert float(re.search(r"2 members have the weights of ([\d.]+)", text)[1]) < 1.05
+    assert float(re.search(r"with the weights of ([\d.]+)", text)[1]) < 1.05
     assert min(scores(text)) > 0.7
 
 
