@@ -8,6 +8,8 @@ from keras_snapshot.__main__ import main
 from tests.ensemble.zoo import X, Y
 from tests.helpers import ROOT, checkpoint, classifier, drive, odometer, python, saved, train
 
+pytestmark = pytest.mark.backends("jax")  # Nothing here depends on the backend.
+
 
 @pytest.fixture
 def printed(monkeypatch, capsys):

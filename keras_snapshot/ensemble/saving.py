@@ -22,11 +22,12 @@ from keras_snapshot.utils import (
     copying,
     lora,
     model_files,
+    reloading,
     serialization,
     settings,
 )
 from keras_snapshot.utils.input_specs import guessed_inputs
-from keras_snapshot.utils.model_files import ReloadError
+from keras_snapshot.utils.reloading import ReloadError
 from keras_snapshot.utils.settings import Settings
 
 
@@ -48,7 +49,7 @@ class SavesMembers(HasDefaultSignature, TakesText):
             model_files.write_archive(path, save, is_archive and model_files.is_large(self))
             if _is_path(path):
                 inputs = known.inputs if known else guessed_inputs(members[-1])
-                model_files.check_members(path, members, inputs)
+                reloading.check_members(path, members, inputs)
 
         with trainer_utils.uncompiled(*members), self._keeping_factors():
             save_safely(filepath, overwrite, write)
@@ -93,7 +94,7 @@ def save_member(member: keras.Model, inputs: Any, filepath: Any, overwrite: bool
         raise ValueError(f"`filepath` must end in `.keras`. Received: {filepath!r}.")
 
     def write(path: str) -> None:
-        in_full = model_files.needs_full_form(
+        in_full = reloading.needs_full_form(
             member, inputs or guessed_inputs(member), for_keras=True
         )
         with trainer_utils.uncompiled(member):
@@ -129,11 +130,11 @@ def members_to_config(members: list[keras.Model], inputs: Any) -> dict[str, Any]
     forms: dict[str, bool] = {}  # One trial serves all members that are alike.
 
     def needs_full_form(member: keras.Model, its_settings: Settings) -> bool:
-        if not model_files.needs_reload_check(member):
+        if not reloading.needs_reload_check(member):
             return False
         key = json.dumps([comparing.describe(member), its_settings])
         if key not in forms:
-            forms[key] = model_files.needs_full_form(member, inputs or guessed_inputs(member))
+            forms[key] = reloading.needs_full_form(member, inputs or guessed_inputs(member))
         return forms[key]
 
     config = serialization.to_config(members, list(map(needs_full_form, members, own)))
@@ -153,7 +154,7 @@ def members_to_config(members: list[keras.Model], inputs: Any) -> dict[str, Any]
 
 def _settings_of(member: keras.Model) -> Settings:
     """Keras's own layers have theirs in their configs."""
-    needs_any = model_files.needs_reload_check(member) or lora.adapters(member)
+    needs_any = reloading.needs_reload_check(member) or lora.adapters(member)
     return settings.of_users_layers(settings.of(member), member) if needs_any else {}
 
 

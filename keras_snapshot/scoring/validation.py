@@ -172,9 +172,9 @@ class Validation:
                 outputs[index], self._has_hidden_logits[index] = logits, True
         if y is not None and not outputs[1:]:
             own = dataclasses.replace(self.outputs[0], shape=tuple(outputs[0].shape))
-            if own.is_vocabulary:  # All of it would take gigabytes for each candidate.
-                is_logits = own.is_logits or self._has_hidden_logits[0]
-                outputs = [_label_or_not(outputs[0], y, is_logits, self._stand_in)]
+            # All of it would take gigabytes. Keras clips probabilities, so there each one counts.
+            if own.is_vocabulary and own.is_logits:
+                outputs = [_label_or_not(outputs[0], y, self._stand_in)]
                 self._keeps_label_alone = True
         return outputs, masks, penalty
 
@@ -337,16 +337,12 @@ def _sparse_loss(model: keras.Model) -> Any:
     return loss if is_class or loss is keras.losses.sparse_categorical_crossentropy else None
 
 
-def _label_or_not(values: Any, y: Any, is_logits: bool, place: int) -> Any:
-    """An output as one of two classes: the label, at `place`, and all the others together."""
-    values, classes = ops.cast(values, "float32"), values.shape[-1]
-    y = ops.reshape(ops.clip(ops.cast(y, "int32"), 0, classes - 1), (*ops.shape(values)[:-1], 1))
-    own = ops.take_along_axis(values, y, axis=-1)
-    if is_logits:
-        own = own - ops.logsumexp(values, axis=-1, keepdims=True)
-        pair = [own, ops.log(ops.maximum(-ops.expm1(own), 1e-30))]
-    else:
-        pair = [own, ops.relu(1 - own)]
+def _label_or_not(logits: Any, y: Any, place: int) -> Any:
+    """Logits for two classes: the label, at `place`, and all the others together."""
+    logits, classes = ops.cast(logits, "float32"), logits.shape[-1]
+    y = ops.reshape(ops.clip(ops.cast(y, "int32"), 0, classes - 1), (*ops.shape(logits)[:-1], 1))
+    own = ops.take_along_axis(logits, y, axis=-1) - ops.logsumexp(logits, axis=-1, keepdims=True)
+    pair = [own, ops.log(ops.maximum(-ops.expm1(own), 1e-30))]
     return ops.concatenate(pair[::-1] if place else pair, axis=-1)
 
 

@@ -22,6 +22,7 @@ from keras_snapshot.utils import (
     lora,
     model_files,
     objectives,
+    reloading,
     settings,
     trials,
 )
@@ -70,11 +71,11 @@ class ModelSaver:
 
         def check() -> tuple[bool, bool]:
             inputs = self._inputs(model, manifest)
-            in_full = model_files.check_can_save(model, self.weights_only, inputs)
+            in_full = reloading.check_can_save(model, self.weights_only, inputs)
             return in_full, model.built and inputs is not None
 
         if not self._is_checked:
-            reads = model.variables if model_files.needs_reload_check(model) else []
+            reads = model.variables if reloading.needs_reload_check(model) else []
             self._is_in_full, self._is_checked = processes.on_chief(check, reads)
 
     def describe(self, model: keras.Model, manifest: Manifest) -> None:
@@ -119,7 +120,7 @@ class ModelSaver:
         if manifest and manifest.signature:
             return Signature.from_json(manifest.signature).inputs
         guessed = input_specs.guessed_inputs(model) if model.built else None
-        return guessed if guessed and model_files.runs_on(model, guessed) else None
+        return guessed if guessed and reloading.runs_on(model, guessed) else None
 
     def _note_call(self, called: Signature) -> None:
         called.with_kinds(output_kinds=self._output_kinds)  # Raises at a wrong name.

@@ -13,7 +13,15 @@ from keras_snapshot.ensemble import combining, saving
 from keras_snapshot.ensemble.exporting import export_model
 from keras_snapshot.ensemble.snapshot_ensemble import SnapshotEnsemble
 from keras_snapshot.scoring.signature import Output, Signature
-from keras_snapshot.utils import copying, input_specs, lora, model_files, objectives, trials
+from keras_snapshot.utils import (
+    copying,
+    input_specs,
+    lora,
+    model_files,
+    objectives,
+    reloading,
+    trials,
+)
 
 _FACTORS = ("kernel", "bias", "gamma", "beta", "lora_kernel_b")
 _LAST_LAYERS = 8
@@ -62,7 +70,7 @@ def as_drop_in(network: keras.Model, ensemble: SnapshotEnsemble, known: Signatur
 
         def write(path: Any) -> None:
             is_archive = str(path).endswith(".keras")
-            if is_archive and model_files.needs_full_form(network, known.inputs, for_keras=True):
+            if is_archive and reloading.needs_full_form(network, known.inputs, for_keras=True):
                 model_files.save(network, path, in_full=True)
             else:
                 stock(path, True, *args, **kwargs)

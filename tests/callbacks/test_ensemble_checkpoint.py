@@ -53,16 +53,13 @@ class Shuffling(keras.utils.PyDataset):
 
 
 @pytest.mark.parametrize("ignored", [None, 0])
-@pytest.mark.parametrize("from_logits", [False, True])
-def test_of_a_vocabulary_only_each_labels_probability_is_held(
-    run, monkeypatch, ignored, from_logits
-):
+def test_of_a_vocabulary_only_each_labels_probability_is_held(run, monkeypatch, ignored):
     monkeypatch.setattr(held_batches, "MAX_BYTES", 2**16)  # One batch's outputs would not fit.
     tokens = np.random.default_rng(0).integers(0, 6, (32, 4))
     data = tokens[:, :-1], tokens[:, 1:]
-    head = layers.Dense(4096, None if from_logits else "softmax")
+    head = layers.Dense(4096)
     model = keras.Sequential([keras.Input((3,), dtype="int32"), layers.Embedding(6, 4), head])
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits, ignored)
+    loss = keras.losses.SparseCategoricalCrossentropy(True, ignored)
     model.compile(keras.optimizers.Adam(0.5), loss)
     history = model.fit(*data, 8, 3, 0, [keeper(run)], validation_data=data)
     found = load(run).evaluate(*data, 8, verbose=0)
@@ -343,7 +340,7 @@ def test_without_validation_data_it_is_cautious_and_says_so(run, tmp_path, capsy
 
 
 def test_the_directory_is_never_behind_the_best_epoch_and_does_not_grow(run, monkeypatch):
-    monkeypatch.setattr("keras_snapshot.callbacks.best_ensemble.Allowance.allows", lambda _: True)
+    monkeypatch.setattr("keras_snapshot.callbacks.best_ensemble.Allowance.allows", lambda *_: True)
     ours, losses, held = keeper(run, max_members=2), [], []
 
     def look(epoch, logs):
@@ -363,7 +360,7 @@ def test_the_directory_is_never_behind_the_best_epoch_and_does_not_grow(run, mon
 def test_the_final_choice_does_not_depend_on_the_clock(run, tmp_path, monkeypatch):
     for directory, has_time in ((run, True), (tmp_path / "rushed", False)):
         target = "keras_snapshot.callbacks.best_ensemble.Allowance.allows"
-        monkeypatch.setattr(target, lambda _, has_time=has_time: has_time)
+        monkeypatch.setattr(target, lambda *_, has_time=has_time: has_time)
         keras.utils.set_random_seed(0)
         fit_noisy(noisy_model(), 10, keeper(directory))
     for field in ("step", "weight", "fingerprint"):

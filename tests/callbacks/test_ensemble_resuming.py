@@ -26,7 +26,7 @@ def test_a_restored_run_ends_with_the_weights_of_an_unbroken_one(
     run, tmp_path, monkeypatch, save_freq, restart
 ):
     # Which windows reach the directory before a crash otherwise depends on the machine's load.
-    monkeypatch.setattr("keras_snapshot.callbacks.best_ensemble.Allowance.allows", lambda _: True)
+    monkeypatch.setattr("keras_snapshot.callbacks.best_ensemble.Allowance.allows", lambda *_: True)
 
     def script(directory, *others):
         keras.utils.set_random_seed(0)

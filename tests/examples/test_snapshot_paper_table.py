@@ -10,6 +10,8 @@ from examples.snapshot_paper import figure, options, results, table
 from tests.examples.paper_runs import npz, train
 from tests.helpers import ROOT, cosines
 
+pytestmark = pytest.mark.backends("jax")  # Nothing here depends on the backend.
+
 RESULTS = ROOT / "benchmarks/results"
 
 

@@ -12,6 +12,8 @@ import keras_snapshot as ks
 from keras_snapshot.store.manifest import MAX_BYTES, Manifest, ManifestError
 from tests.helpers import ROOT, checkpoint, distance, drive, manifest, odometer, saved
 
+pytestmark = pytest.mark.backends("jax")  # Nothing here depends on the backend.
+
 load = ks.SnapshotEnsemble.from_directory
 
 FORMAT_1 = ROOT / "tests/store/format_1"

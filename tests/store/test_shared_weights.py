@@ -11,7 +11,7 @@ from keras import layers
 import keras_snapshot as ks
 from keras_snapshot.__main__ import describe_run
 from keras_snapshot.store.directory import RunDirectory
-from keras_snapshot.utils import model_files, progress
+from keras_snapshot.utils import model_files, progress, reloading
 from tests.helpers import (
     CAN_EXPORT,
     CrashError,
@@ -289,9 +289,9 @@ def test_the_check_that_a_model_reloads_copies_no_large_base(run, monkeypatch, k
         return sum(one.shape == (WIDE, WIDE) and one._value is not None for one in weights)
 
     monkeypatch.setattr(model_files, "LARGE_WEIGHTS", WIDE)
-    model, counts, compare = pretrained(kind), [], model_files._compare
+    model, counts, compare = pretrained(kind), [], reloading._compare
     monkeypatch.setattr(
-        model_files, "_compare", lambda *a: [counts.append(count_bases()), compare(*a)]
+        reloading, "_compare", lambda *a: [counts.append(count_bases()), compare(*a)]
     )
     before = count_bases()
     expected = fit(model, checkpoint(run, 1), epochs=1)
