@@ -14,6 +14,8 @@ from examples.snapshot_paper.directory import Directory
 from tests.examples.paper_runs import command, npz, shades, train
 from tests.helpers import ROOT, manifest, opened, python, saved
 
+pytestmark = pytest.mark.backends("jax", "tensorflow")  # Those that the manual runs it on.
+
 
 @pytest.fixture
 def data(tmp_path):
