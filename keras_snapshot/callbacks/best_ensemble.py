@@ -16,18 +16,16 @@ import numpy as np
 from keras_snapshot.callbacks import candidates
 from keras_snapshot.callbacks.candidates import Candidate, Pool, RunningMean
 from keras_snapshot.callbacks.monitor import Monitor
+from keras_snapshot.callbacks.stored_weights import StoredWeights
 from keras_snapshot.compat import evaluation
-from keras_snapshot.compat.backend import host_view
 from keras_snapshot.scoring.held_batches import Batches
 from keras_snapshot.scoring.search import Mixture, Score, Search, alone
 from keras_snapshot.scoring.signature import Signature
 from keras_snapshot.scoring.validation import Outcome, Validation, Weights
-from keras_snapshot.store import shared_weights
-from keras_snapshot.store.manifest import Kind, Manifest, Selection, Snapshot
+from keras_snapshot.store.manifest import Kind, Manifest, Selection
 from keras_snapshot.store.model_saver import inspect_changing
-from keras_snapshot.store.shared_weights import Changes
 from keras_snapshot.store.writer import SnapshotWriter
-from keras_snapshot.utils import frozen, model_files, trials
+from keras_snapshot.utils import frozen, trials
 
 NEVER_CALLED = "its steps never call the model, so nothing says what its outputs are"
 
@@ -94,9 +92,10 @@ class BestEnsemble:
 
     def load(self) -> None:
         """Take up what the directory holds."""
+        stored = StoredWeights(self._model, self._writer.directory)
         for snapshot in self._manifest.snapshots:
             place = snapshot.step, snapshot.epoch or 0, snapshot.round
-            weights, kind = self._weights_in(snapshot), snapshot.kind or "epoch"
+            weights, kind = stored.of(snapshot), snapshot.kind or "epoch"
             self._listed.append(Candidate(snapshot.cycle, kind, weights, *place, snapshot=snapshot))
         self.start = next((one for one in self._listed if one.kind == "start"), None)
         self.pool.loaded = [one for one in self._listed if one is not self.start]
@@ -207,32 +206,6 @@ class BestEnsemble:
                 self._list(alone(best.number), best.score, own_score)
         elif _is_finite(own):
             self._choose_cautiously(own)
-
-    def _weights_in(self, snapshot: Snapshot) -> Weights:
-        """Those that change, and any that have been frozen since at other values."""
-        model, changing = self._model, set(map(id, self.variables))
-        directory = self._writer.directory
-        with directory.local_file(snapshot.file, snapshot.sha256) as path:
-            if snapshot.shared_file is None:
-                found = self._read_from(path, model.weights)
-            else:
-                changes, weights = Changes.read(path), frozen.weights_in_order(model)
-                found = changes.values_for(weights)
-                pairs = zip(weights, changes.header.shared.checksums, strict=True)
-                rest = [(one, checksum) for one, checksum in pairs if id(one) not in found]
-                found |= candidates.read([one for one, _ in rest if id(one) in changing])
-                if others := [one for one, own in rest if shared_weights.checksum(one) != own]:
-                    with directory.shared_file(changes.header.shared) as shared:
-                        found |= self._read_from(shared, others)
-        fixed = (one for one in model.weights if id(one) in found and id(one) not in changing)
-        same = {id(one) for one in fixed if np.array_equal(host_view(one), found[id(one)])}
-        return {key: value for key, value in found.items() if key not in same}
-
-    def _read_from(self, path: str, variables: list[keras.Variable]) -> Weights:
-        """Their values in a Keras file of the model, which keeps its own."""
-        with self._holding(candidates.read(self._model.weights)):
-            model_files.load_weights(self._model, path)
-            return candidates.read(variables)
 
     def _fits_model(self, candidate: Candidate) -> bool:
         """Whether it has the model's frozen weights."""

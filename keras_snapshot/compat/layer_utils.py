@@ -64,10 +64,14 @@ def _walk(layer: keras.Layer, inside: Callable[[Any], list[keras.Layer]]) -> lis
     ]
 
 
+def is_task(model: Any) -> bool:
+    """Whether it is one of KerasHub's tasks, which preprocess in `predict` but not in a call."""
+    return hasattr(type(model), "preprocess_samples")
+
+
 def text_preprocessor(model: Any) -> keras.Layer | None:
     """What a KerasHub task tokenizes with, outside the model."""
-    is_task = hasattr(type(model), "preprocess_samples")
-    preprocessor = getattr(model, "preprocessor", None) if is_task else None
+    preprocessor = getattr(model, "preprocessor", None) if is_task(model) else None
     return None if getattr(preprocessor, "tokenizer", None) is None else preprocessor
 
 

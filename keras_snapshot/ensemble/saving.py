@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from keras_snapshot.compat import files, trainer_utils
+from keras_snapshot.compat import files, layer_utils, trainer_utils
 from keras_snapshot.compat.backend import HasDefaultSignature
 from keras_snapshot.ensemble import ties
 from keras_snapshot.ensemble.core import EnsembleCore
@@ -180,5 +180,5 @@ def build_members(members: list[keras.Model], own: list[Settings] | None, inputs
     for member, wanted in zip(members, own or [{}] * len(members), strict=True):
         copying.build(member, inputs)
         settings.apply(member, wanted)
-        if copying.is_task(member):
+        if layer_utils.is_task(member):
             trainer_utils.uncompile(member)

@@ -1,6 +1,5 @@
 """Scoring mixtures of one model's weights by its own compiled loss and metrics."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -16,13 +15,13 @@ from keras_snapshot.compat.evaluation import as_tensors, on_host, rows_of
 from keras_snapshot.compat.private import patched
 from keras_snapshot.scoring import held_batches, labels, predictions
 from keras_snapshot.scoring.held_batches import Batches, bytes_in
+from keras_snapshot.scoring.label_logits import LabelLogits
+from keras_snapshot.scoring.passes import joined, passes_over, split
 from keras_snapshot.scoring.predictions import MemberOutputs
 from keras_snapshot.scoring.signature import Output
-from keras_snapshot.utils import objectives, trials
-from keras_snapshot.utils.batches import Array
+from keras_snapshot.utils.batches import Array, rows_in
 
 _MERGED_ROWS, _MERGED_VALUES = 2**13, 2**23
-_ROWS_OF_TABLE, _WEIGHTS_OF_TABLE = 512, 2**20
 _OWN_METHODS = ("test_step", "compute_loss", "compute_metrics")
 
 Weights = dict[int, Array]  # By the `id` of a variable. The others are as the model has them.
@@ -70,7 +69,9 @@ class Validation:
         self._num_held, self._with_metrics = num_held, with_metrics
         self._has_own_methods = any(origins.overrides(model, name) for name in _OWN_METHODS)
         self._has_hidden_logits = [False] * len(outputs)
-        self._label_loss = None if self._has_own_methods or with_metrics else _sparse_loss(model)
+        self._label_logits = (
+            None if self._has_own_methods or with_metrics else LabelLogits.of(model)
+        )
         self._keeps_label_alone = False
         self._nest: Any = None  # How the outputs are nested.
         self._groups: list[list[int]] = []  # Of the batches that are scored together.
@@ -86,7 +87,7 @@ class Validation:
 
     @property
     def rows(self) -> int:
-        return sum(_rows_in(x) for x, _, _ in self.batches.kept)
+        return sum(rows_in(x) for x, _, _ in self.batches.kept)
 
     @property
     def tempered(self) -> list[str]:
@@ -97,7 +98,7 @@ class Validation:
         values = self._values(weights)
 
         def run(batch: tuple[Any, Any, Any]) -> Any:
-            y = batch[1] if self._label_loss and isinstance(batch[1], np.ndarray) else None
+            y = batch[1] if self._label_logits and isinstance(batch[1], np.ndarray) else None
             outputs, masks, penalty = self._forward(values, *as_tensors((batch[0], y)))
             return list(map(on_host, outputs)), list(map(on_host, masks)), float(penalty)
 
@@ -105,9 +106,9 @@ class Validation:
             size = 2 * bytes_in(run(self.batches.kept[0])) * self._num_held  # In double precision.
             while size * len(self.batches.kept) > held_batches.MAX_BYTES and self.batches.kept[1:]:
                 self.batches.halve()
-            self._rows = np.array([_rows_in(x) for x, _, _ in self.batches.kept])
-            self._passes = _passes(self.batches.kept, self._model, run)
-        each = [part for one, rows in self._passes for part in _split(run(one), rows)]
+            self._rows = np.array([rows_in(x) for x, _, _ in self.batches.kept])
+            self._passes = passes_over(self.batches.kept, self._model, run)
+        each = [part for one, rows in self._passes for part in split(run(one), rows)]
         if not self._groups:
             self._group(each)
         return Outcome(weights, [self._merged(group, each) for group in self._groups])
@@ -170,30 +171,20 @@ class Validation:
             logits = layer_utils.hidden_logits(outputs[index])
             if output.has_classes and not output.is_logits and logits is not None:
                 outputs[index], self._has_hidden_logits[index] = logits, True
-        if y is not None and not outputs[1:]:
+        if self._label_logits and y is not None and not outputs[1:]:
             own = dataclasses.replace(self.outputs[0], shape=tuple(outputs[0].shape))
             # All of it would take gigabytes. Keras clips probabilities, so there each one counts.
             if own.is_vocabulary and own.is_logits:
-                outputs = [_label_or_not(outputs[0], y, self._stand_in)]
+                outputs = [self._label_logits.outputs(outputs[0], y)]
                 self._keeps_label_alone = True
         return outputs, masks, penalty
-
-    @property
-    def _stand_in(self) -> int:
-        """The class that stands for every label, once the output has only two."""
-        return int(self._ignored == 0)
-
-    @property
-    def _ignored(self) -> Any:
-        loss = self._label_loss
-        return loss.get_config()["ignore_class"] if isinstance(loss, keras.Loss) else None
 
     def _group(self, each: list[Any]) -> None:
         filling: dict[Any, list[int]] = {}
         for index, ((x, *targets), (*results, _)) in enumerate(
             zip(self.batches.kept, each, strict=True)
         ):
-            rows = _rows_in(x)
+            rows = rows_in(x)
             leaves = [one for one in keras.tree.flatten([targets, results]) if one is not None]
             by_rows = all(isinstance(o, np.ndarray) and o.shape[:1] == (rows,) for o in leaves)
             key = (
@@ -207,15 +198,12 @@ class Validation:
                 filling[key] = []
                 self._groups.append(filling[key])
             filling[key].append(index)
-        self._targets = [_joined([self.batches.kept[i][1:] for i in one]) for one in self._groups]
-        if self._keeps_label_alone:
-            self._targets = [
-                (np.where(y == self._ignored, y, self._stand_in), weights)
-                for y, weights in self._targets
-            ]
+        self._targets = [joined([self.batches.kept[i][1:] for i in one]) for one in self._groups]
+        if self._label_logits and self._keeps_label_alone:
+            self._targets = [(self._label_logits.labels(y), own) for y, own in self._targets]
 
     def _merged(self, group: list[int], each: list[Any]) -> _Result:
-        outputs, masks = _joined([each[index][:2] for index in group])
+        outputs, masks = joined([each[index][:2] for index in group])
         for index, output in enumerate(self.outputs):
             if output.has_classes:
                 kind = _of_logits(output) if self._has_hidden_logits[index] else output
@@ -290,62 +278,6 @@ class Validation:
         return dict(logs), loss, list(map(scope.get_current_value, trackers))
 
 
-def _passes(batches: list[Any], model: keras.Model, run: Any) -> list[tuple[Any, list[int]]]:
-    """What to run, each with the rows of the batches in it.
-
-    For a small model on a table most of the time goes on each call, so its batches run together,
-    if that gives the same.
-    """
-    rows = [_rows_in(x) for x, _, _ in batches]
-    count = _ROWS_OF_TABLE // max(rows)
-
-    def passes(count: int) -> list[tuple[Any, list[int]]]:
-        parts = (slice(start, start + count) for start in range(0, len(rows), count))
-        return [(_joined([(x, y) for x, y, _ in batches[p]]), rows[p]) for p in parts]
-
-    is_table = all(
-        isinstance(one, np.ndarray)
-        and one.dtype.kind == "f"
-        and one.shape == (size, *first.shape[1:2])
-        for (x, _, _), size in zip(batches, rows, strict=True)
-        for one, first in zip(*map(keras.tree.flatten, (x, batches[0][0])), strict=True)
-    )
-    if is_table and 1 < count < len(rows) / 8 and model.count_params() <= _WEIGHTS_OF_TABLE:
-        with contextlib.suppress(Exception):  # It may take only batches of one size.
-            (first, sizes), *_ = together = passes(count)
-            apart = trials.arrays(list(map(run, batches[:count])))
-            if trials.are_close(apart, trials.arrays(_split(run(first), sizes)), tolerance=1e-5):
-                return together
-    return [(batch, [size]) for batch, size in zip(batches, rows, strict=True)]
-
-
-def _split(result: Any, rows: list[int]) -> list[Any]:
-    if not rows[1:]:
-        return [result]
-    *arrays, penalty = result
-    parts = itertools.starmap(slice, itertools.pairwise(np.cumsum([0, *rows])))
-    return [
-        (*([one if one is None else one[part] for one in own] for own in arrays), penalty)
-        for part in parts
-    ]
-
-
-def _sparse_loss(model: keras.Model) -> Any:
-    """The model's loss, if that is sure to read nothing but the label's probability."""
-    loss = None if keras.tree.is_nested(model.loss) else objectives.as_function(model.loss)
-    is_class = type(loss) is keras.losses.SparseCategoricalCrossentropy
-    return loss if is_class or loss is keras.losses.sparse_categorical_crossentropy else None
-
-
-def _label_or_not(logits: Any, y: Any, place: int) -> Any:
-    """Logits for two classes: the label, at `place`, and all the others together."""
-    logits, classes = ops.cast(logits, "float32"), logits.shape[-1]
-    y = ops.reshape(ops.clip(ops.cast(y, "int32"), 0, classes - 1), (*ops.shape(logits)[:-1], 1))
-    own = ops.take_along_axis(logits, y, axis=-1) - ops.logsumexp(logits, axis=-1, keepdims=True)
-    pair = [own, ops.log(ops.maximum(-ops.expm1(own), 1e-30))]
-    return ops.concatenate(pair[::-1] if place else pair, axis=-1)
-
-
 def _mixed(
     column: Sequence[Array], shares: Sequence[float], output: Output, temperature: float
 ) -> Array:
@@ -378,14 +310,3 @@ def _activated(value: Any, output: Output, has_hidden_logits: bool) -> Any:
 def _of_logits(output: Output) -> Output:
     is_probability = output.has_classes and not output.is_logits
     return dataclasses.replace(output, kind=f"{output.kind}_logits") if is_probability else output
-
-
-def _joined(nests: list[Any]) -> Any:
-    def join(*parts: Any) -> Any:
-        return np.concatenate(parts) if parts[1:] and parts[0] is not None else parts[0]
-
-    return keras.tree.map_structure(join, *nests)
-
-
-def _rows_in(x: Any) -> int:
-    return int(next(leaf for leaf in keras.tree.flatten(x) if leaf is not None).shape[0])

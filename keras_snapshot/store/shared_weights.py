@@ -1,10 +1,7 @@
 """Snapshots that hold only what differs from one shared file. `docs/store.md` has the format."""
 
 import dataclasses
-import hashlib
-import json
 import math
-import zipfile
 from typing import Any, Self
 
 import keras
@@ -56,10 +53,8 @@ class Changes:
 
     def write(self, path: str) -> None:
         header = np.frombuffer(msgspec.json.encode(self.header), "uint8")
-        with zipfile.ZipFile(path, "w") as archive:
-            for key, array in [("header", header), *self.arrays.items()]:
-                with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
-                    np.lib.format.write_array(file, array, allow_pickle=False)
+        with open(path, "wb") as file:
+            np.savez(file, header=header, **{str(key): one for key, one in self.arrays.items()})
 
     def values_for(self, weights: list[keras.Variable]) -> dict[int, Any]:
         """By the `id` of each of a model's `weights_in_order` that the file has."""
@@ -78,8 +73,7 @@ class Comparison:
         factors, self._frozen = lora.factor_ids(model), frozen.frozen_ids(model)
         self._checksums = [None if id(one) in factors else checksum(one) for one in self._weights]
         policies = [layer.dtype_policy.name for layer in layer_utils.all_layers(model)]
-        described = json.dumps([comparing.describe(model), policies])
-        self._digest = hashlib.sha256(described.encode()).hexdigest()[:16]
+        self._digest = comparing.digest_of([comparing.describe(model), policies])
 
     def fits(self, shared: SharedFile) -> bool:
         """Whether that is a file of this model, with at least half of its frozen weights."""

@@ -62,7 +62,7 @@ def are_arrays(x: Any) -> bool:
 
 
 def rows_in(inputs: Any) -> int:
-    return len(next(leaf for leaf in keras.tree.flatten(inputs) if leaf is not None))
+    return int(next(leaf for leaf in keras.tree.flatten(inputs) if leaf is not None).shape[0])
 
 
 def _one_pass(adapter: Any, total: int | None) -> Iterator[Batch]:

@@ -42,7 +42,7 @@ def describe(model: keras.Model) -> Description:
 
 def describe_preprocessor(preprocessor: keras.Layer) -> str:
     """A digest of a text preprocessor's settings and of its tokenizer's."""
-    return _digest(list(map(_describe_layer, [preprocessor, preprocessor.tokenizer])))
+    return digest_of(list(map(_describe_layer, [preprocessor, preprocessor.tokenizer])))
 
 
 def difference(expected: Description, model: keras.Model, may_vary: bool = False) -> str | None:
@@ -100,7 +100,7 @@ def _effective(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _vocabulary(layer: keras.Layer) -> str:
-    return _digest([str(token) for token in layer.get_vocabulary()])
+    return digest_of([str(token) for token in layer.get_vocabulary()])
 
 
 def _describe_layer(layer: keras.Layer) -> dict[str, Any]:
@@ -109,11 +109,11 @@ def _describe_layer(layer: keras.Layer) -> dict[str, Any]:
     for key, value in config.items():
         if key not in _NOT_STORED and _is_plain(value):
             long = isinstance(value, list | tuple) and len(value) > _LONGEST_LIST
-            description[key] = _digest(value) if long else value
+            description[key] = digest_of(value) if long else value
     if layer_utils.is_lookup(layer):
         description["vocabulary"] = _vocabulary(layer)
     if "output_layers" in config:
-        description["wiring"] = _digest(_wiring(config))
+        description["wiring"] = digest_of(_wiring(config))
     return description
 
 
@@ -139,7 +139,7 @@ def _wiring(config: dict[str, Any]) -> list[Any]:
     return [operations, sources(config["input_layers"]), sources(config["output_layers"])]
 
 
-def _digest(value: Any) -> str:
+def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 

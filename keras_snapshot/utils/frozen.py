@@ -8,8 +8,6 @@ import keras
 from keras_snapshot.compat import layer_copies, layer_utils, origins
 from keras_snapshot.utils import comparing, lora
 
-_HOOKS = ("save_own_variables", "save_assets")
-
 
 def frozen_ids(model: keras.Layer) -> set[int]:
     """The `id` of each weight that is frozen, and is no statistic or state."""
@@ -35,9 +33,13 @@ def weights_in_order(model: keras.Layer) -> list[keras.Variable]:
     return list({id(w): w for one in layers for w in comparing.own_in_order(one)}.values())
 
 
+def saving_methods(layer: keras.Layer) -> list[Any]:
+    return [getattr(type(layer), name, None) for name in ("save_own_variables", "save_assets")]
+
+
 def saves_itself(layer: keras.Layer) -> bool:
     """Whether it may have state that is no weight, and that training may change."""
-    is_known = all(origins.is_library(getattr(type(layer), hook, None)) for hook in _HOOKS)
+    is_known = all(map(origins.is_library, saving_methods(layer)))
     return not is_known or isinstance(layer, keras.layers.TorchModuleWrapper)
 
 

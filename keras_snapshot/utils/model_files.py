@@ -7,7 +7,7 @@ import math
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -104,9 +104,13 @@ def load(path: str, inputs: Any, safe_mode: bool, own: Settings | None) -> keras
     return model
 
 
-def load_weights(model: keras.Model, path: str) -> None:
-    with trainer_utils.uncompiled(model), lora.keeping_factors(model):
-        model.load_weights(path)
+def load_weights(model: keras.Model, path: str, but: Sequence[keras.Layer] = ()) -> None:
+    """Load a file's weights into `model`, `but` for those that these layers own."""
+    with contextlib.ExitStack() as stack:
+        for layer in but:
+            stack.enter_context(patched(layer, load_own_variables=lambda _: None))
+        with trainer_utils.uncompiled(model), lora.keeping_factors(model, but):
+            model.load_weights(path)
 
 
 def count_weights(models: list[keras.Model]) -> int:

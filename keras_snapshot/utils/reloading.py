@@ -28,8 +28,6 @@ from keras_snapshot.utils import (
 # A trial holds a second copy of the weights. Beyond this, only the config is tried.
 MAX_TRIED_WEIGHTS = 2**28
 
-_HOOKS = ("save_own_variables", "save_assets")
-
 
 class ReloadError(ValueError):
     """A model would not come back from its file as it is. The message says how."""
@@ -287,6 +285,5 @@ def _saving_themselves(model: keras.Model) -> list[keras.Layer]:
     return [
         layer
         for layer in layer_utils.all_layers(model)
-        if layer.built
-        and not all(origins.is_stock(getattr(type(layer), hook, None)) for hook in _HOOKS)
+        if layer.built and not all(map(origins.is_stock, frozen.saving_methods(layer)))
     ]

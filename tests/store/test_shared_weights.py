@@ -252,6 +252,27 @@ def test_the_best_ensemble_is_taken_up_again_from_its_changes(run):
     assert size(run) < 1.15 * BASE_BYTES
 
 
+@pytest.mark.parametrize("kind", ["frozen", "lora"])
+def test_a_second_stage_reads_only_the_layers_that_it_has_thawed(run, monkeypatch, kind):
+    model, data = pretrained(kind), {"validation_data": noisy(200, seed=1)}
+    fit(model, keeper(run), epochs=2, **data)
+    before, loaded, load_own = load(run), [], layers.Dense.load_own_variables
+
+    def noting(layer, store):
+        loaded.append(layer)
+        load_own(layer, store)
+
+    model.layers[0].trainable = True
+    compiled(model).optimizer.learning_rate = 30.0  # So that the first stage's members stay.
+    with monkeypatch.context() as patch:
+        patch.setattr(layers.Dense, "load_own_variables", noting)
+        fit(model, keeper(run), epochs=3, initial_epoch=2, **data)
+    assert model.layers[0] in loaded
+    assert model.layers[1]._self_attention not in loaded
+    losses = [one.evaluate(*data["validation_data"], verbose=0) for one in (before, load(run))]
+    assert losses[1] <= losses[0] + 1e-5
+
+
 def test_damage_to_the_shared_file_is_named(run, tmp_path):
     expected = fit(pretrained(), checkpoint(run, 3))
     (shared,) = run.glob("shared-*")
