@@ -37,7 +37,7 @@ def logs(logits):
 def trained(tmp_path_factory):
     keras.utils.set_random_seed(0)
     model, run = classifier(), tmp_path_factory.mktemp("run")
-    model.fit(TEXTS, LABELS, 8, epochs=2, callbacks=[checkpoint(run, 2)], **QUIET)
+    model.fit(TEXTS, LABELS, 8, epochs=8, callbacks=[checkpoint(run, 2)], **QUIET)
     return model, ks.SnapshotEnsemble.from_directory(run), run
 
 
@@ -106,6 +106,26 @@ def test_hub_text_is_saved_and_served(trained, tmp_path):
         )
 
 
+@pytest.mark.backends("tensorflow")
+def test_hub_tokens_are_served_where_the_tokenizer_runs_python(tmp_path, monkeypatch):
+    import tensorflow as tf
+
+    model, call = classifier(), keras_hub.models.BertTextClassifierPreprocessor.call
+    ensemble = ks.SnapshotEnsemble([model])
+    tokens, expected = model.preprocessor(list(TEXTS)), ensemble.predict(TEXTS, **QUIET)
+
+    def through_python(self, x, y=None, sample_weight=None):
+        texts = tf.ensure_shape(tf.py_function(tf.strings.lower, [x], tf.string), [None])
+        return call(self, texts, y, sample_weight)
+
+    monkeypatch.setattr(type(model.preprocessor), "call", through_python)
+    with pytest.warns(UserWarning, match="takes tokens.*runs Python code"):
+        ensemble.export(tmp_path / "served", verbose=False)
+    served = tf.saved_model.load(str(tmp_path / "served"))
+    tokens = {name: tf.cast(tokens[name], one.dtype) for name, one in model.input.items()}
+    assert_close(served.serve(tokens), expected)
+
+
 def test_hub_language_models_score_text_and_their_average_generates(run, tmp_path):
     tokens = ["!", "<|endoftext|>", "a", "b", "ab", "Ġ"]
     tokenizer = keras_hub.tokenizers.GPT2Tokenizer({t: i for i, t in enumerate(tokens)}, ["a b"])
@@ -119,7 +139,10 @@ def test_hub_language_models_score_text_and_their_average_generates(run, tmp_pat
     )
     ensemble = ks.SnapshotEnsemble.from_directory(run)
     assert ensemble.evaluate(texts, **QUIET)[0] <= model.evaluate(texts, **QUIET)[0] + 1e-5
-    assert ks.report(ensemble, texts).to_dict()["ensemble"]["log_loss"] < np.log(10_000)
+    labels, counted = map(keras.ops.convert_to_numpy, preprocessor(texts)[1:])
+    of_labels = np.take_along_axis(logs(ensemble.predict(texts, **QUIET)), labels[..., None], -1)
+    loss = ks.report(ensemble, texts).to_dict()["ensemble"]["log_loss"]
+    assert loss == pytest.approx(-of_labels[counted > 0].mean(), abs=1e-4)
     averaged = ks.average_weights(ks.SnapshotEnsemble([model, model]), texts)
     assert type(averaged) is type(model)
     assert averaged.generate("ab", max_length=5) == model.generate("ab", max_length=5)
