@@ -172,7 +172,7 @@ class BestEnsemble:
             self._tried(lambda: self._choose_for_now(best))
         if self._saving.allows():
             self.list_best_epoch()
-            if self._score_to_beat()[0] == math.inf:
+            if self._selection.score is None:
                 latest = self._new("epoch", candidates.read(self.variables), place)
                 with self._saving.spending():
                     if _is_finite(latest):
@@ -204,8 +204,16 @@ class BestEnsemble:
             if not is_chosen and best.rank <= self._score_to_beat():
                 own_score = best.score if own is best else self._last_score
                 self._list(alone(best.number), best.score, own_score)
-        elif _is_finite(own):
-            self._choose_cautiously(own)
+        elif self._selection.score is None:
+            if _is_finite(own):
+                self._choose_cautiously(own)
+        elif self._last_score:  # No epoch had a finite score, so an earlier fit's choice stands.
+            selection = dataclasses.replace(self._selection, model_score=None)
+            self._writer.list_only(self._manifest.snapshots, selection)
+
+    @property
+    def _selection(self) -> Selection:
+        return self._manifest.selection or Selection()
 
     def _fits_model(self, candidate: Candidate) -> bool:
         """Whether it has the model's frozen weights."""
@@ -224,7 +232,7 @@ class BestEnsemble:
 
     def _score_to_beat(self) -> Score:
         """That of what the directory holds, which may be of an earlier `fit`."""
-        found = self._manifest.selection or Selection()
+        found = self._selection
         if found.score is None or found.monitor != self._monitor.name:
             return math.inf, math.inf
         return self._listed_score or (self._monitor.sign * found.score, -math.inf)
@@ -255,8 +263,10 @@ class BestEnsemble:
         numbers = [one.number for one in finite]
         roles = own.number, near.number, self.pool.best.number
         mixture = search.choose(numbers, *roles, self._max_members)
-        if self._earlier and len(self._earlier.shares) <= self._max_members:
-            mixture = min(mixture, self._earlier, key=search.check)
+        if earlier := self._earlier:
+            fits = len(earlier.shares) <= self._max_members
+            rivals = [earlier] if fits else [alone(number) for number, _ in earlier.shares]
+            mixture = min([mixture, *rivals], key=search.check)
         single = min(finite, key=lambda one: search.score(alone(one.number)))
         spare = [single] if self._keeps_single and not is_final else []
         self._list(mixture, search.check(mixture), search.check(alone(own.number)), pool, spare)

@@ -471,7 +471,7 @@ class SnapshotWriter:
         if shared_weights.is_worth_it(model):
             with self.saving():
                 comparison, shared = Comparison(model), self._shared
-            if not (shared and comparison.fits(shared)):
+            if not (shared and shared.file.endswith(suffix) and comparison.fits(shared)):
                 name = run.new_shared_name(saver.suffix)
                 checksum = self._publish(name, functools.partial(saver.save_shared, model), number)
                 shared = self._shared = comparison.as_shared(name, checksum)

@@ -120,9 +120,7 @@ def with_temperatures(
     """`network`, or a model that applies `temperatures` to its outputs with Keras's operations."""
     if set(temperatures) == {1}:
         return network
-    if layer_utils.is_task(
-        network
-    ):  # A model around it would have no tokenizer, and no `generate`.
+    if layer_utils.is_task(network):  # A model around it would not tokenize or `generate`.
         warnings.warn(
             f"The weights of '{network.name}' cannot take the ensemble's temperature, so it is "
             "not calibrated.",

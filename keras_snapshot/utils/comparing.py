@@ -105,6 +105,8 @@ def _vocabulary(layer: keras.Layer) -> str:
 
 def _describe_layer(layer: keras.Layer) -> dict[str, Any]:
     config = _settings(layer) or {}
+    if isinstance(layer, keras.layers.TorchModuleWrapper):
+        config.pop("module", None)  # A pickle, with its weights.
     description = {"class": type(layer).__name__}
     for key, value in config.items():
         if key not in _NOT_STORED and _is_plain(value):

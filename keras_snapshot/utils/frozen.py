@@ -11,7 +11,7 @@ from keras_snapshot.utils import comparing, lora
 
 def frozen_ids(model: keras.Layer) -> set[int]:
     """The `id` of each weight that is frozen, and is no statistic or state."""
-    found = {id(adapter.base) for adapter in lora.adapters(model)}
+    found = {id(one.base) for one in lora.adapters(model) if not one.base.trainable}
     for layer in layer_utils.all_layers(model):
         own = layer_utils.own_weights(layer)
         if layer.trainable:

@@ -1,6 +1,7 @@
 """`EnsembleCheckpoint` goes on with its own run, and leaves any other alone."""
 
 import keras
+import numpy as np
 import pytest
 from keras import callbacks
 
@@ -53,6 +54,52 @@ def test_a_further_fit_of_the_same_model_adds_to_the_run(run):
     assert manifest(run)["run_id"] == before["run_id"]
     assert manifest(run)["selection"]["score"] <= before["selection"]["score"] + 1e-6
     assert f"{saved(run, 'weight')[0]:.3g}" in describe_run(RunDirectory(run)).splitlines()[3]
+
+
+@pytest.mark.parametrize("monitor", [None, "mae"])
+def test_a_further_fit_with_no_finite_score_leaves_the_ensemble(run, capsys, monitor):
+    model, (x, y) = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)]), noisy(40)
+    model.compile("sgd", "mse", metrics=["mae"])
+    model.fit(x, y, validation_data=(x, y), verbose=0, callbacks=[keeper(run)])
+    before = manifest(run)["snapshots"]
+    best = keeper(run, monitor=monitor, verbose=1)
+    model.fit(x, y, epochs=2, validation_data=(x, y * 1e30), verbose=0, callbacks=[best])
+    assert manifest(run)["snapshots"] == before
+    assert "not finite for your model" in capsys.readouterr().out
+
+
+def test_a_further_fit_with_fewer_members_keeps_the_best_earlier_one(run):
+    keras.utils.set_random_seed(0)
+    data = noisy(30, seed=1)
+    fit_noisy(model := noisy_model(), 5, keeper(run), validation_data=data)
+    members = ks.SnapshotEnsemble.from_directory(run).members
+    assert members[1:]
+    least = min(
+        -np.log(one.predict_on_batch(data[0])[range(30), data[1]]).mean() for one in members
+    )
+    model.compile(keras.optimizers.SGD(1.0), "sparse_categorical_crossentropy")
+    fit_noisy(model, 2, keeper(run, max_members=1), validation_data=data)
+    assert ks.SnapshotEnsemble.from_directory(run).evaluate(*data, verbose=0) <= least + 1e-5
+
+
+@pytest.mark.backends("torch")
+def test_a_wrapped_module_is_known_again_once_it_has_trained(run):
+    import torch
+
+    def build():
+        wrapped = keras.layers.TorchModuleWrapper(torch.nn.Linear(4, 8), output_shape=(None, 8))
+        model = keras.Sequential([keras.Input((4,)), wrapped, keras.layers.Dense(3, "softmax")])
+        model.compile("sgd", "sparse_categorical_crossentropy")
+        return model
+
+    model, control = build(), build()
+    control.set_weights(model.get_weights())
+    for _ in range(2):
+        fit_noisy(model, 2, keeper(run, save_weights_only=True))
+        fit_noisy(control, 2)
+    np.testing.assert_equal(model.get_weights(), control.get_weights())
+    loss = ks.SnapshotEnsemble.from_directory(run, model=build).evaluate(*noisy(1000, 1), verbose=0)
+    assert loss == pytest.approx(manifest(run)["selection"]["score"], abs=1e-5)
 
 
 def test_a_checkpoint_of_the_run_resumes_it_and_another_model_does_not(run, tmp_path):

@@ -11,7 +11,7 @@ from keras import layers
 import keras_snapshot as ks
 from keras_snapshot.__main__ import describe_run
 from keras_snapshot.store.directory import RunDirectory
-from keras_snapshot.utils import model_files, progress, reloading
+from keras_snapshot.utils import frozen, model_files, progress, reloading
 from tests.helpers import (
     CAN_EXPORT,
     CrashError,
@@ -19,6 +19,7 @@ from tests.helpers import (
     checkpoint,
     crash_after,
     keeper,
+    manifest,
     noisy,
     saved,
 )
@@ -271,6 +272,23 @@ def test_a_second_stage_reads_only_the_layers_that_it_has_thawed(run, monkeypatc
     assert model.layers[1]._self_attention not in loaded
     losses = [one.evaluate(*data["validation_data"], verbose=0) for one in (before, load(run))]
     assert losses[1] <= losses[0] + 1e-5
+
+
+def test_a_thawed_base_under_lora_is_part_of_each_candidate(run):
+    model, data = pretrained(), noisy(1000, seed=1)
+    model.layers[1].trainable = True
+    assert set(map(id, frozen.changing_weights(model))) == set(map(id, model.trainable_weights))
+    compiled(model).optimizer.learning_rate = 0.5
+    fit(model, keeper(run), epochs=8, validation_data=data, validation_batch_size=500)
+    loss = load(run).evaluate(*data, 500, verbose=0)
+    assert loss == pytest.approx(manifest(run)["selection"]["score"], abs=1e-5)
+
+
+def test_a_stage_of_whole_files_has_a_shared_file_of_that_kind(run):
+    model = pretrained("frozen")
+    for weights_only in True, False:
+        fit(model, keeper(run, save_weights_only=weights_only), validation_data=(X, Y))
+    assert saved(run, "shared_file")[-1].endswith(".keras")
 
 
 def test_damage_to_the_shared_file_is_named(run, tmp_path):
