@@ -53,7 +53,7 @@ def main():
     model.preprocessor.sequence_length = 32 if options.data else 12
     if not options.full:
         model.backbone.enable_lora(4)
-    model.compile(keras.optimizers.Adam(1e-4 if options.full else 3e-3))
+    model.compile(keras.optimizers.Adam(2e-4 if options.full else 3e-3))
     best = ks.EnsembleCheckpoint(options.out / "run", max_members=5 if options.data else 2)
     model.fit(
         *train,
