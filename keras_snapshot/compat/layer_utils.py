@@ -66,7 +66,7 @@ def _walk(layer: keras.Layer, inside: Callable[[Any], list[keras.Layer]]) -> lis
 
 def is_task(model: Any) -> bool:
     """Whether it is one of KerasHub's tasks, which preprocess in `predict` but not in a call."""
-    return hasattr(type(model), "preprocess_samples")
+    return hasattr(model, "preprocess_samples")
 
 
 def text_preprocessor(model: Any) -> keras.Layer | None:

@@ -1,0 +1,13 @@
+import csv
+import itertools
+
+from tests.helpers import ROOT
+
+
+def test_the_manuals_table_is_that_of_the_committed_rows():
+    with (ROOT / "benchmarks/results/pretrained.csv").open() as file:
+        jobs = list(itertools.batched(csv.DictReader(file), 3))
+    assert len(jobs) == 3
+    for rows in jobs:
+        cells = [f"{row['error']}%, {float(row['log_loss']):.3f}" for row in rows]
+        assert " | ".join([rows[0]["members"], *cells]) in (ROOT / "docs/results.md").read_text()
