@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:`shuffle=True
 WORDS = ["good", "bad", "café", "film"]
 TEXTS = np.array([f"{one} {other}" for one in WORDS for other in WORDS])
 LABELS = np.arange(16) // 4 % 2
+NOISY = np.append(1, LABELS[1:])  # A temperature needs a mistake.
 QUIET = {"verbose": 0}
 EAGER = {"run_eagerly": True, "jit_compile": False}  # Tracing would take most of the time.
 
@@ -22,6 +23,10 @@ def classifier(length=6):
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
     tokenizer = keras_hub.tokenizers.BertTokenizer(vocabulary)
     backbone = keras_hub.models.BertBackbone(20_000, 1, 2, 8, 8, max_sequence_length=8)
+    generator = np.random.default_rng(0)
+    for weight in backbone.weights:  # With BERT's own small values, all texts give one answer.
+        if len(weight.shape) > 1:
+            weight.assign(generator.normal(0, 0.4, weight.shape).astype("float32"))
     backbone.enable_lora(2)
     preprocessor = keras_hub.models.BertTextClassifierPreprocessor(tokenizer, length)
     model = keras_hub.models.BertTextClassifier(backbone, 2, preprocessor)
@@ -37,7 +42,7 @@ def logs(logits):
 def trained(tmp_path_factory):
     keras.utils.set_random_seed(0)
     model, run = classifier(), tmp_path_factory.mktemp("run")
-    model.fit(TEXTS, LABELS, 8, epochs=8, callbacks=[checkpoint(run, 2)], **QUIET)
+    model.fit(TEXTS, LABELS, 8, epochs=16, callbacks=[checkpoint(run, 2)], **QUIET)
     return model, ks.SnapshotEnsemble.from_directory(run), run
 
 
@@ -71,8 +76,8 @@ def test_hub_text_comes_in_any_form(trained):
 def test_hub_text_is_tuned(trained):
     model, ensemble, _ = trained
     for tune in ks.select_members, ks.calibrate:
-        tuned = tune(ensemble, TEXTS, LABELS)
-        before, after = (one.evaluate(TEXTS, LABELS, **QUIET)[0] for one in (ensemble, tuned))
+        tuned = tune(ensemble, TEXTS, NOISY)
+        before, after = (one.evaluate(TEXTS, NOISY, **QUIET)[0] for one in (ensemble, tuned))
         assert after <= before + 1e-6
     for network in (
         ks.average_weights(tuned, TEXTS),
