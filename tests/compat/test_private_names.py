@@ -57,6 +57,7 @@ def test_this_keras_has_them_all():
 
 
 @pytest.mark.slow
+@pytest.mark.backends("jax")  # The check is the same on each.
 def test_under_a_keras_that_has_renamed_them_the_import_works_and_each_feature_says_so(tmp_path):
     names = checked_names(keras.backend.backend()) - {"masking", "file_utils"}  # Those are files.
     pattern = re.compile(rf"(?<!trainers\.)\b({'|'.join(names)})\b")

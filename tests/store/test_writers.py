@@ -44,6 +44,7 @@ def at_epoch(number, task):
 
 
 @pytest.mark.slow
+@pytest.mark.backends("jax")  # The lock is the same on each.
 def test_another_process_is_kept_out_until_its_fit_has_stopped(run):
     command = [sys.executable, "-c", HOLDER, run]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
