@@ -22,6 +22,7 @@ class StoredWeights:
     def __init__(self, model: keras.Model, directory: RunDirectory) -> None:
         self._model, self._directory = model, directory
         self._weights, self._frozen = frozen.weights_in_order(model), frozen.frozen_ids(model)
+        self._shared: dict[str, Weights] = {}  # What has been read of each shared file.
 
     def of(self, snapshot: Snapshot) -> Weights:
         """Those that change, and any that have been frozen since at other values."""
@@ -43,10 +44,12 @@ class StoredWeights:
         each = zip(self._weights, self._checksums, shared.checksums, strict=True)
         rest = [(one, own == theirs) for one, own, theirs in each if id(one) not in found]
         found |= candidates.read([w for w, same in rest if same and id(w) not in self._frozen])
-        if others := [one for one, same in rest if not same]:
+        others = [one for one, same in rest if not same]
+        known = self._shared.setdefault(shared.file, {})
+        if unread := [one for one in others if id(one) not in known]:
             with self._directory.shared_file(shared) as path:
-                found |= self._read(path, others)
-        return found
+                known |= self._read(path, unread)
+        return found | {id(one): known[id(one)] for one in others}
 
     def _read(self, path: str, variables: list[keras.Variable]) -> Weights:
         """Their values in a Keras file of the model, of which only their layers are loaded."""

@@ -268,7 +268,7 @@ def test_a_second_stage_reads_only_the_layers_that_it_has_thawed(run, monkeypatc
     with monkeypatch.context() as patch:
         patch.setattr(layers.Dense, "load_own_variables", noting)
         fit(model, keeper(run), epochs=3, initial_epoch=2, **data)
-    assert model.layers[0] in loaded
+    assert loaded.count(model.layers[0]) == 1
     assert model.layers[1]._self_attention not in loaded
     losses = [one.evaluate(*data["validation_data"], verbose=0) for one in (before, load(run))]
     assert losses[1] <= losses[0] + 1e-5
