@@ -343,13 +343,13 @@ class BestEnsemble:
     def _search(self, more: Sequence[Candidate] = (), may_be_rough: bool = False) -> Search:
         known = {one.number: one for one in [*self.pool, *more]}
 
-        def score(mixture: Mixture, by_batch: bool = False) -> Score:
+        def score(mixture: Mixture, by_batch: bool = False, is_penalized: bool = True) -> Score:
             members = [(self._outcome(known[number]), share) for number, share in mixture.shares]
             temperatures = dict(mixture.temperatures)
             found = self._monitor.score(
-                self._isolated(lambda v: v.score(members, temperatures, by_batch))
+                self._isolated(lambda v: v.score(members, temperatures, by_batch, is_penalized))
             )
-            if mixture == alone(mixture.shares[0][0]):
+            if is_penalized and mixture == alone(mixture.shares[0][0]):
                 known[mixture.shares[0][0]].measured = found
             return found
 
@@ -364,7 +364,9 @@ class BestEnsemble:
             )
         )
         exact = None if is_exact else functools.partial(score, by_batch=True)
-        return Search(score, exact, validation.rows, tempered)
+        is_regularized = any(one.regularizer for one in self._model.trainable_weights)
+        unpenalized = functools.partial(score, is_penalized=False) if is_regularized else None
+        return Search(score, exact, validation.rows, tempered, unpenalized)
 
     def _outcome(self, candidate: Candidate) -> Outcome:
         if candidate.outcome is None:

@@ -25,7 +25,17 @@ def collected_losses(model: keras.Model) -> list[Any]:
 
 def total_penalty(model: keras.Model) -> Any:
     """What `compute_loss` adds for regularizers, which on several replicas is a share of them."""
-    total = sum(keras.ops.sum(keras.ops.cast(one, keras.config.floatx())) for one in model.losses)
+    return _as_added(model.losses)
+
+
+def weight_penalty(model: keras.Model) -> Any:
+    """The part of `total_penalty` that the regularizers of weights give, whatever the data."""
+    regularized = (one for one in model.trainable_weights if one.regularizer is not None)
+    return _as_added([one.regularizer(one.value) for one in regularized])
+
+
+def _as_added(penalties: list[Any]) -> Any:
+    total = sum(keras.ops.sum(keras.ops.cast(one, keras.config.floatx())) for one in penalties)
     return total / distribution.replicas_in_process()
 
 

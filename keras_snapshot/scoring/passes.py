@@ -45,10 +45,10 @@ def passes_over(batches: list[Any], model: keras.Model, run: Any) -> list[tuple[
 def split(result: Any, rows: list[int]) -> list[Any]:
     if not rows[1:]:
         return [result]
-    *arrays, penalty = result
+    *arrays, penalties = result
     parts = itertools.starmap(slice, itertools.pairwise(np.cumsum([0, *rows])))
     return [
-        (*([one if one is None else one[part] for one in own] for own in arrays), penalty)
+        (*([one if one is None else one[part] for one in own] for own in arrays), penalties)
         for part in parts
     ]
 

@@ -44,6 +44,8 @@ class Search:
         exact_score: The same as `evaluate` gives it, where `score` is only close.
         rows: The number of samples that they are on.
         tempered: The names of the outputs that have a temperature.
+        unpenalized: `score` without the regularizers of weights, if there are any. They favour the
+            smallest weights, which are not those that predict best, so this proposes first.
         is_trusted: Whether the samples are enough to choose freely.
     """
 
@@ -51,6 +53,7 @@ class Search:
     exact_score: Callable[[Mixture], Score] | None
     rows: int
     tempered: list[str]
+    unpenalized: Callable[[Mixture], Score] | None = None
 
     def __post_init__(self) -> None:
         self.score = functools.cache(self.score)
@@ -72,9 +75,11 @@ class Search:
         bar = min(self.check(alone(own)), (monitored + slack, loss))
         usual = [] if self.is_trusted else [own, near][: 1 if limit in (2, 3) else 2]
         usual = [one for one in dict.fromkeys(usual) if math.isfinite(self.score(alone(one))[1])]
-        for mixture in self._proposals(candidates, usual, limit):
-            if self.check(mixture := self._calibrated(mixture)) <= bar:
-                return mixture
+        searches = [dataclasses.replace(self, score=self.unpenalized)] if self.unpenalized else []
+        for search in (*searches, self):
+            for mixture in search.proposals(candidates, usual, limit):
+                if self.check(mixture := self._calibrated(mixture)) <= bar:
+                    return mixture
         return min(alone(own), alone(best), key=self.check)
 
     def greedy(self, candidates: Sequence[int], limit: int, taken: Sequence[int] = ()) -> Mixture:
@@ -95,7 +100,7 @@ class Search:
                 break
         return min(tried, key=self.score)
 
-    def _proposals(self, candidates: Sequence[int], usual: list[int], limit: int) -> list[Mixture]:
+    def proposals(self, candidates: Sequence[int], usual: list[int], limit: int) -> list[Mixture]:
         """From the most cautious to the boldest."""
         if limit == 1:
             winner = min(map(alone, sorted(candidates, reverse=True)), key=self.score)

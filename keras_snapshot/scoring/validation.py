@@ -33,7 +33,7 @@ class _Result:
 
     outputs: list[Array]  # Class probabilities as `predictions` has them, or other values.
     masks: list[Array | None]
-    penalty: float
+    penalties: Array  # All that is added to the loss, and the part of it for weights.
 
 
 @dataclasses.dataclass
@@ -99,8 +99,12 @@ class Validation:
 
         def run(batch: tuple[Any, Any, Any]) -> Any:
             y = batch[1] if self._label_logits and isinstance(batch[1], np.ndarray) else None
-            outputs, masks, penalty = self._forward(values, *as_tensors((batch[0], y)))
-            return list(map(on_host, outputs)), list(map(on_host, masks)), float(penalty)
+            outputs, masks, penalties = self._forward(values, *as_tensors((batch[0], y)))
+            return (
+                list(map(on_host, outputs)),
+                list(map(on_host, masks)),
+                np.array(list(map(float, penalties))),
+            )
 
         if not self._groups:
             size = 2 * bytes_in(run(self.batches.kept[0])) * self._num_held  # In double precision.
@@ -118,6 +122,7 @@ class Validation:
         mixture: Sequence[tuple[Outcome, float]],
         temperatures: Mapping[str, float],
         by_batch: bool = False,
+        with_weight_penalty: bool = True,
     ) -> dict[str, float]:
         """The logs that `evaluate` would give for an ensemble, whose newest member comes last."""
         newest, shares = mixture[-1][0], [share for _, share in mixture]
@@ -128,8 +133,9 @@ class Validation:
                 _mixed(column, shares, output, temperatures.get(output.name, 1.0))
                 for column, output in zip(columns, self.outputs, strict=True)
             ]
-            penalty = sum(s * result.penalty for s, result in zip(shares, results, strict=True))
-            return _Result(outputs, results[-1].masks, penalty)
+            total, of_weights = np.dot(shares, [result.penalties for result in results])
+            penalties = (total, of_weights) if with_weight_penalty else (total - of_weights, 0)
+            return _Result(outputs, results[-1].masks, np.array(penalties))
 
         by_group = zip(*(outcome.results for outcome, _ in mixture), strict=True)
         return self._logs(map(mixed, by_group), newest.weights, by_batch)
@@ -163,7 +169,7 @@ class Validation:
         model = self._model
         with evaluation.holding(model.variables, values):
             nest = model(x, **layer_utils.call_arguments(model))
-            penalty = trainer_utils.total_penalty(model)
+            penalties = trainer_utils.total_penalty(model), trainer_utils.weight_penalty(model)
         self._nest = keras.tree.map_structure(lambda _: 0, nest)
         outputs = keras.tree.flatten(nest)
         masks = list(map(layer_utils.mask_of, outputs))
@@ -177,7 +183,7 @@ class Validation:
             if own.is_vocabulary and own.is_logits:
                 outputs = [self._label_logits.outputs(outputs[0], y)]
                 self._keeps_label_alone = True
-        return outputs, masks, penalty
+        return outputs, masks, penalties
 
     def _group(self, each: list[Any]) -> None:
         filling: dict[Any, list[int]] = {}
@@ -208,8 +214,8 @@ class Validation:
             if output.has_classes:
                 kind = _of_logits(output) if self._has_hidden_logits[index] else output
                 outputs[index] = predictions.probabilities_of(outputs[index][None], kind)[0]
-        rows = self._rows[group]
-        return _Result(outputs, masks, float(np.average([each[i][2] for i in group], weights=rows)))
+        penalties = np.average([each[i][2] for i in group], axis=0, weights=self._rows[group])
+        return _Result(outputs, masks, penalties)
 
     def _logs(
         self, results: Iterator[_Result], weights: Weights, by_batch: bool
@@ -223,7 +229,7 @@ class Validation:
             x = self.batches.kept[group[0]][0] if self._has_own_methods else None
             for start, end in itertools.pairwise(ends):
                 part = rows_of(given, slice(start, end)) if ends[2:].size else given
-                penalty = np.array(result.penalty, keras.config.floatx())
+                penalty = np.array(result.penalties[0], keras.config.floatx())
                 logs, loss, state = self._score(state, values, *as_tensors((x, *part, penalty)))
                 losses.append(loss)
                 sizes.append(end - start)

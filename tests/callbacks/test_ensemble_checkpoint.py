@@ -9,6 +9,7 @@ from keras import callbacks, layers
 
 import keras_snapshot as ks
 from keras_snapshot.scoring import held_batches
+from keras_snapshot.scoring.search import Search, alone
 from tests.helpers import (
     assert_close,
     cosines,
@@ -304,6 +305,35 @@ def test_the_score_is_the_loss_that_evaluate_gives(run, make):
     selection = manifest(run)["selection"]
     assert (selection["model_score"], selection["score"]) == pytest.approx((own, found), rel=1e-4)
     assert found <= own * (1 + 1e-6)
+
+
+@pytest.mark.parametrize(("penalty", "expected"), [(0.5, 2), (1.5, 1)])
+def test_the_best_predictions_win_unless_their_penalty_makes_them_lose_to_the_model(
+    penalty, expected
+):
+    losses, penalties = {1: 1.7, 2: 1.5, 3: 2.0}, {1: 0.1, 2: penalty, 3: 0.2}
+
+    def score(mixture, weight=1):
+        loss = sum(share * (losses[i] + weight * penalties[i]) for i, share in mixture.shares)
+        return loss, loss
+
+    search = Search(score, None, 10_000, [], lambda mixture: score(mixture, 0))
+    assert search.choose([1, 2, 3], own=3, near=3, best=3, limit=1) == alone(expected)
+
+
+def test_members_are_proposed_without_the_penalty_of_their_weights(run, monkeypatch):
+    searches, choose = [], Search.choose
+
+    def noting(search, candidates, own, *rest):
+        searches.append([one(alone(own))[1] for one in (search.score, search.unpenalized)])
+        return choose(search, candidates, own, *rest)
+
+    monkeypatch.setattr(Search, "choose", noting)
+    model, encode = two_outputs()
+    (x, y, _), data = encode(*noisy(100)), encode(*noisy(130, 1))
+    model.fit(x, y, 20, 2, validation_data=data, callbacks=[keeper(run)], verbose=0)
+    kernel = model.layers[1].get_weights()[0]
+    assert np.subtract(*searches[-1]) == pytest.approx(0.01 * (kernel**2).sum(), abs=1e-4)
 
 
 def test_one_member_is_one_network_that_is_no_worse(run):
