@@ -61,8 +61,10 @@ def _steps_per_epoch(settings, train):
 
 
 def _schedule(settings, train):
+    """What `restart` makes of the rate, though that lowers it only between epochs."""
     steps = settings["epochs"] * _steps_per_epoch(settings, train)
-    return keras.optimizers.schedules.serialize(methods.rate_and_arguments(settings, steps)[0])
+    rate = ks.WarmupStableDecay(settings["learning_rate"], steps)
+    return keras.optimizers.schedules.serialize(rate)
 
 
 def _train(settings, train, num_classes, out, backup, verbose):
@@ -89,7 +91,8 @@ def _train(settings, train, num_classes, out, backup, verbose):
     )
     rate, arguments = methods.rate_and_arguments(settings, epochs * steps)
     optimizer = keras.optimizers.SGD(rate, momentum=0.9, nesterov=True)
-    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+    metrics = ["accuracy", methods.LOG_LOSS] if held_out else ["accuracy"]
+    model.compile(optimizer, methods.LOG_LOSS, metrics=metrics)
 
     out.begin_training()
     if done := len(backup.seconds):

@@ -8,6 +8,7 @@ import keras_snapshot as ks
 
 METHODS = ("single", "cosine", "dropout", "nocycle", "singlecycle", "snapshot", "redraw", "best")
 SINGLE_MODELS = ("single", "cosine", "dropout")
+LOG_LOSS = "sparse_categorical_crossentropy"  # As a metric, it has no L2 penalty.
 PLAIN_CYCLES = {
     "first_cycle": 0,
     "reinitialize": 0,
@@ -47,7 +48,12 @@ def rate_and_arguments(settings, steps):
         case "cosine" | "snapshot":
             return peak, {"num_snapshots": count}
         case "best":
-            return ks.WarmupStableDecay(peak, steps), {"max_members": count}
+            return peak, {
+                "max_members": count,
+                "restart": "all",
+                "monitor": LOG_LOSS,
+                "mode": "min",
+            }
         case "singlecycle":
             return peak, {"num_snapshots": count, "reinitialize": "all"}
     arguments = {"num_snapshots": count, "reinitialize": settings["reinitialize"] or None}
