@@ -22,15 +22,15 @@ def run(options, settings):
         return out.result
 
     keras.config.set_dtype_policy(settings["precision"])
+    is_chosen = settings["method"] == "best"
     if not out.state["epoch_seconds"]:
-        backup = resuming.Backup(out.backups, options.backup_seconds)
+        backup = resuming.Backup(out.backups, options.backup_seconds, is_chosen)
         if len(backup.seconds) < settings["epochs"]:
             with machine.distribution(options.distribute, settings["batch_size"]):
                 _train(settings, train, num_classes, out, backup, options.verbose)
         out.end_training(backup.seconds)
 
     manifest, seconds = out.manifest, out.state["epoch_seconds"]
-    is_chosen = settings["method"] == "best"
     if len(manifest["snapshots"]) < (1 if is_chosen else settings["num_snapshots"]):
         sys.exit(
             f"Training left {len(manifest['snapshots'])} of {settings['num_snapshots']} snapshots, "

@@ -14,7 +14,8 @@ class Backup(keras.callbacks.BackupAndRestore):
     """`BackupAndRestore` that saves after an epoch now and then, with the time of each epoch.
 
     The data and the seeds can start again only at an epoch's start. So Keras writes to a scratch
-    folder, and only one that ends an epoch is kept. The last epoch always has a backup.
+    folder, and only one that ends an epoch is kept. The last epoch always has a backup,
+    unless the run `ends_with_choice`, which `EnsembleCheckpoint` makes only if its `fit` trained.
 
     Attributes:
         seconds: The duration of each epoch so far. Its length is the epoch to go on from.
@@ -23,8 +24,9 @@ class Backup(keras.callbacks.BackupAndRestore):
     # It saves only between epochs. Without this, Keras waits for the device after every batch.
     async_safe = True
 
-    def __init__(self, directory, interval):
+    def __init__(self, directory, interval, ends_with_choice=False):
         self.directory, self.scratch, self.interval = directory, directory / "scratch", interval
+        self.ends_with_choice = ends_with_choice
         super().__init__(str(self.scratch))
         self.newest = max(directory.glob("epoch-*"), default=None)
         self.seconds = json.loads((self.newest / "seconds.json").read_text()) if self.newest else []
@@ -42,7 +44,8 @@ class Backup(keras.callbacks.BackupAndRestore):
         self.seconds.append(now - self.counted_to)
         self.counted_to = now
         # On a GPU an epoch may take under a second, not much more than a backup.
-        if now - self.saved_at < self.interval and epoch + 1 < self.params["epochs"]:
+        is_last = epoch + 1 == self.params["epochs"]
+        if self.ends_with_choice if is_last else now - self.saved_at < self.interval:
             return
         super().on_epoch_end(epoch, logs)
         (self.scratch / "seconds.json").write_text(json.dumps(self.seconds))

@@ -93,10 +93,13 @@ class BestEnsemble:
     def load(self) -> None:
         """Take up what the directory holds."""
         stored = StoredWeights(self._model, self._writer.directory)
+        # Only weights that train are penalized, so a member is saved again as it is now scored.
+        is_stale = any(one.regularizer for one in self._model.weights)
         for snapshot in self._manifest.snapshots:
             place = snapshot.step, snapshot.epoch or 0, snapshot.round
             weights, kind = stored.of(snapshot), snapshot.kind or "epoch"
-            self._listed.append(Candidate(snapshot.cycle, kind, weights, *place, snapshot=snapshot))
+            saved = None if is_stale else snapshot
+            self._listed.append(Candidate(snapshot.cycle, kind, weights, *place, snapshot=saved))
         self.start = next((one for one in self._listed if one.kind == "start"), None)
         self.pool.loaded = [one for one in self._listed if one is not self.start]
         shares = {one.cycle: one.weight for one in self._manifest.snapshots if one.weight}
@@ -107,7 +110,7 @@ class BestEnsemble:
         """Put the first weights in the directory. A model that `fit` built has had one step."""
         if self.start is None:
             self.start = self._new("start", weights or candidates.read(self.variables), (0, 0, 0))
-            self._list(self._earlier or Mixture(()), None, None)
+            self._write(self._earlier or Mixture(()), self._selection)
 
     def end_round(self) -> None:
         self._mean, self._window_score = RunningMean(self.variables), None
@@ -207,7 +210,7 @@ class BestEnsemble:
         elif self._selection.score is None:
             if _is_finite(own):
                 self._choose_cautiously(own)
-        elif self._last_score:  # No epoch had a finite score, so an earlier fit's choice stands.
+        elif self._last_score or not _is_finite(own):  # An earlier fit's choice stands.
             selection = dataclasses.replace(self._selection, model_score=None)
             self._writer.list_only(self._manifest.snapshots, selection)
 
@@ -318,6 +321,18 @@ class BestEnsemble:
         more: Sequence[Candidate] = (),
         spare: Sequence[Candidate] = (),
     ) -> None:
+        values = self._monitor.value(score), self._monitor.value(model_score)
+        name = self._monitor.name if score else None
+        self._write(mixture, Selection(name, *values, dict(mixture.temperatures)), more, spare)
+        self._listed_score = score
+
+    def _write(
+        self,
+        mixture: Mixture,
+        selection: Selection,
+        more: Sequence[Candidate] = (),
+        spare: Sequence[Candidate] = (),
+    ) -> None:
         """Make the directory hold this mixture of the pool and `more`, and the `spare` ones."""
         known, shares = {one.number: one for one in [*self.pool, *more]}, dict(mixture.shares)
         wanted = {*map(known.__getitem__, shares), *spare, *filter(None, [self.start])}
@@ -333,12 +348,10 @@ class BestEnsemble:
             value = self._monitor.value(one.measured)
             metrics = {} if value is None else {f"val_{self._monitor.name}": value}
             snapshots.append(dataclasses.replace(one.snapshot, metrics=metrics, **facts))
-        values = self._monitor.value(score), self._monitor.value(model_score)
-        name = self._monitor.name if score else None
-        self._writer.list_only(snapshots, Selection(name, *values, dict(mixture.temperatures)))
+        self._writer.list_only(snapshots, selection)
         for dropped in set(self._listed) - wanted:
             dropped.snapshot = None
-        self._listed, self._listed_score = listed, score
+        self._listed = listed
 
     def _search(self, more: Sequence[Candidate] = (), may_be_rough: bool = False) -> Search:
         known = {one.number: one for one in [*self.pool, *more]}

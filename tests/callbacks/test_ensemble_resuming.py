@@ -56,16 +56,29 @@ def test_a_further_fit_of_the_same_model_adds_to_the_run(run):
     assert f"{saved(run, 'weight')[0]:.3g}" in describe_run(RunDirectory(run)).splitlines()[3]
 
 
-@pytest.mark.parametrize("monitor", [None, "mae"])
-def test_a_further_fit_with_no_finite_score_leaves_the_ensemble(run, capsys, monitor):
+@pytest.mark.parametrize("options", [{}, {"monitor": "mae"}, {"restart": 1}])
+def test_a_further_fit_with_no_finite_score_leaves_the_ensemble(run, capsys, options):
+    def members():
+        return [(one["file"], one["weight"]) for one in manifest(run)["snapshots"] if one["weight"]]
+
     model, (x, y) = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)]), noisy(40)
     model.compile("sgd", "mse", metrics=["mae"])
     model.fit(x, y, validation_data=(x, y), verbose=0, callbacks=[keeper(run)])
-    before = manifest(run)["snapshots"]
-    best = keeper(run, monitor=monitor, verbose=1)
+    before, best = members(), keeper(run, verbose=1, **options)
     model.fit(x, y, epochs=2, validation_data=(x, y * 1e30), verbose=0, callbacks=[best])
-    assert manifest(run)["snapshots"] == before
+    assert members() == before
     assert "not finite for your model" in capsys.readouterr().out
+
+
+def test_a_further_fit_that_freezes_a_regularized_layer_has_the_score_that_it_records(run):
+    hidden, head = keras.layers.Dense(8, kernel_regularizer="l2"), keras.layers.Dense(3, "softmax")
+    model = keras.Sequential([keras.Input((4,)), hidden, head])
+    for rate in (0.3, 30.0):  # The second ruins it.
+        model.compile(keras.optimizers.SGD(rate), "sparse_categorical_crossentropy")
+        fit_noisy(model, 2, keeper(run))
+        hidden.trainable = False
+    loss = ks.SnapshotEnsemble.from_directory(run).evaluate(*noisy(1000, 1), 500, verbose=0)
+    assert loss == pytest.approx(manifest(run)["selection"]["score"], abs=1e-5)
 
 
 def test_a_further_fit_with_fewer_members_keeps_the_best_earlier_one(run):

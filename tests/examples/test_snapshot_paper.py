@@ -11,6 +11,7 @@ from sklearn.metrics import log_loss
 import keras_snapshot as ks
 from examples.snapshot_paper import methods, options, resuming
 from examples.snapshot_paper.directory import Directory
+from keras_snapshot.callbacks.watching import Watch
 from tests.examples.paper_runs import command, npz, shades, train
 from tests.helpers import ROOT, manifest, opened, python, saved
 
@@ -68,14 +69,18 @@ def test_the_figures_are_those_of_the_snapshots(tmp_path, run):
 
 
 @pytest.mark.slow
-def test_best_chooses_on_training_images_and_resumes(data, run, monkeypatch):
+@pytest.mark.parametrize(
+    "place", [(resuming.SeedEachEpoch, "on_epoch_begin", 3), (Watch, "end_training", 1)]
+)
+def test_best_chooses_on_training_images_and_resumes(data, run, monkeypatch, place):
     arguments = data, run, "--method best --backup-seconds 0"
-    interrupted(monkeypatch, resuming.SeedEachEpoch, "on_epoch_begin", 3, *arguments)
+    interrupted(monkeypatch, *place, *arguments)
     result, (x, y) = train(*arguments), shades(20)
     ensemble = ks.SnapshotEnsemble.from_directory(run / "run")
     expected = log_loss(y, ensemble.predict(x, verbose=0)[:, 1].astype("float64"))
     assert result["log_loss"] == pytest.approx(expected, abs=1e-3)
     assert ensemble.temperature != 1
+    assert manifest(run / "run")["status"] == "finished"
     assert result["schedule"]["config"]["total_steps"] == 4 * ((82 - 9) // 16)
     assert result["train_images"] == 82
 
