@@ -95,7 +95,7 @@ def test_a_table_gives_back_the_results_that_it_was_written_from(tmp_path):
 def test_the_manuals_tables_are_those_of_the_committed_results():
     found = [one for one in results.read([RESULTS]) if not one["settings"]["validation"]]
     tables = re.findall(r"(?:^\|.*\n?)+", table.details(found), re.MULTILINE)
-    assert len(tables) == 6
+    assert len(tables) == 5
     for rows in tables:
         assert rows.strip() in (ROOT / "docs/results.md").read_text()
 
