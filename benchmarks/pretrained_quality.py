@@ -15,8 +15,6 @@ import numpy as np
 import keras_snapshot as ks
 
 JOBS = ("minilm_lora", "minilm_full", "resnet18")
-RESTARTS = ("none", "pretrained", "early")
-EARLY_EPOCHS = 3
 
 
 def read(path):
@@ -64,11 +62,7 @@ def train(options, data, run):
         "shuffle": False,
         "verbose": 2,
     }
-    done = EARLY_EPOCHS * (options.restart == "early")
-    if done:  # A round returns to the weights that the callback first saw.
-        model.fit(batches, epochs=done, **how)
-    best = ks.EnsembleCheckpoint(run, restart=None if options.restart == "none" else 1)
-    model.fit(batches, epochs=options.epochs - done, callbacks=[best], **how)
+    model.fit(batches, epochs=options.epochs, callbacks=[ks.EnsembleCheckpoint(run)], **how)
     return model
 
 
@@ -76,6 +70,12 @@ def scores(model, x, y):
     logits = model.predict(x, batch_size=32, verbose=0)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)(y, logits)
     return f"{100 * np.mean(logits.argmax(axis=1) != y):.2f}", f"{float(loss):.4f}"
+
+
+def add_rows(path, header, rows):
+    with open(path, "a", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(rows if file.tell() else [header, *rows])
+    print(*rows, sep="\n")
 
 
 def main():
@@ -86,26 +86,21 @@ def main():
     parser.add_argument("--rate", type=float, required=True)
     parser.add_argument("--epochs", type=int, required=True)
     parser.add_argument("--side", type=int, help="of an image, in pixels")
-    parser.add_argument("--restart", choices=RESTARTS, default="none", help="where a round begins")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--split", choices=("val", "test"), default="test", help="to judge on")
     options = parser.parse_args()
-    names = "job", "side", "rate", "epochs", "restart", "seed", "split"
+    names = "job", "side", "rate", "epochs", "seed", "split"
     settings = [getattr(options, name) for name in names]
     run, data = options.out / "-".join(map(str, settings)), read(options.data)
 
     models = {"own": train(options, data, run), "ensemble": ks.SnapshotEnsemble.from_directory(run)}
-    if options.restart == "none":  # The weights of different rounds do not average.
-        models["averaged"] = ks.average_weights(models["ensemble"], data["train"][0])
+    models["averaged"] = ks.average_weights(models["ensemble"], data["train"][0])
     members = len(models["ensemble"].members)
     rows = [
         [*settings, members, name, *scores(model, *data[options.split])]
         for name, model in models.items()
     ]
-    with open(options.out / "results.csv", "a", newline="") as file:
-        header = [] if file.tell() else [[*names, "members", "model", "error", "log_loss"]]
-        csv.writer(file, lineterminator="\n").writerows([*header, *rows])
-    print(*rows, sep="\n")
+    add_rows(options.out / "results.csv", [*names, "members", "model", "error", "log_loss"], rows)
 
 
 if __name__ == "__main__":

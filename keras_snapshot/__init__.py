@@ -18,6 +18,7 @@ from keras_snapshot.schedules import (
 )
 from keras_snapshot.store.writer import SnapshotWriter
 from keras_snapshot.tuning.averaging import average_weights
+from keras_snapshot.tuning.conformalization import conformalize
 from keras_snapshot.tuning.distillation import distill
 from keras_snapshot.tuning.selection import build_cascade, calibrate, select_members
 
@@ -40,6 +41,7 @@ __all__ = [
     "average_weights",
     "build_cascade",
     "calibrate",
+    "conformalize",
     "distill",
     "report",
     "select_members",

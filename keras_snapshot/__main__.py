@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from keras_snapshot.analysis.reporting import format_table
+from keras_snapshot.analysis.formatting import format_table
 from keras_snapshot.store.directory import RunDirectory
 from keras_snapshot.store.locks import is_locked
 from keras_snapshot.store.manifest import short_name

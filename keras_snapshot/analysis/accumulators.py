@@ -1,121 +1,140 @@
 """The report's figures, from running sums whose size does not depend on that of the data."""
 
+import collections
+import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from keras_snapshot.analysis.formatting import PERCENTAGES
+from keras_snapshot.analysis.intervals import PairedMeans
 from keras_snapshot.scoring import predictions, scores
-from keras_snapshot.scoring.predictions import Predictions
+from keras_snapshot.scoring.metrics import Metric, OwnLoss
+from keras_snapshot.scoring.predictions import MemberOutputs, Predictions
 from keras_snapshot.scoring.signature import Output
 from keras_snapshot.utils.batches import Array
 
 BINS = 15
-CONFIDENCE = 0.95
 
 _INNER_EDGES = np.linspace(0, 1, BINS + 1)[1:-1]
 
 
 class Accumulator:
-    """Scores each member, the mean of the last m for each m, and the ensemble as it is."""
+    """Scores each member, the mean of the last m for each m, and the ensemble as it is.
 
-    def __init__(self, output: Output, shares: Sequence[float], temperature: float) -> None:
+    Args:
+        has_model: Whether the values have the user's model after the members.
+        loss: The output's own, if the usual scores do not stand for it.
+    """
+
+    def __init__(
+        self,
+        output: Output,
+        shares: Sequence[float],
+        temperature: float,
+        has_model: bool,
+        loss: OwnLoss | None,
+    ) -> None:
         self._output, self._shares, self._temperature = output, shares, temperature
-        self._has_classes = output.has_classes
-        self._scores = scores.for_output(output)
-        count = len(shares)
-        self._sums = np.zeros((2 * count, len(self._scores)))  # A row for each of `_models`.
-        self._bins = np.zeros((2 * count, 3, BINS))  # Of weight, confidence and right answers.
-        self._gains = _Gains()
-        self._pairs = _Pairs(count, output)
+        self._has_model, self._loss = has_model, loss
+        self._num_rows = 2 * len(shares) + has_model  # One for each of `_models`.
+        self._means: dict[str, PairedMeans] = collections.defaultdict(PairedMeans)
+        self._bins = np.zeros((self._num_rows, 4, BINS))
+        self._pairs, self._samples = _Pairs(len(shares), output), 0
+        self._states: dict[Metric, list[Any]] = {}
 
     def add(self, part: Predictions) -> None:
-        by_sample = np.empty((*self._sums.shape, len(part.weights)))
+        self._samples += int(part.weights.any(axis=-1).sum())
+        self._pairs.add(dataclasses.replace(part, values=part.values[: len(self._shares)]))
+        if part.targets is None:
+            return
+        functions = scores.for_output(self._output)
+        by_sample = np.empty((len(functions), self._num_rows, len(part.weights)))
         for row, values in enumerate(self._models(part.values)):
-            own = [score(values, part.targets) * part.weights for score in self._scores.values()]
-            by_sample[row] = np.sum(own, axis=-1)
-            if self._has_classes:
-                confidence = values.max(axis=-1)
+            own = [score(values, part.targets) * part.weights for score in functions.values()]
+            by_sample[:, row] = np.sum(own, axis=-1)
+            if self._output.has_classes:
+                confidence, weights = values.max(axis=-1), part.weights
                 bins = np.searchsorted(_INNER_EDGES, confidence.ravel())
-                sums = part.weights, part.weights * confidence, part.weights - own[0]
+                sums = weights, weights * confidence, weights - own[0], weights**2
                 self._bins[row] += [np.bincount(bins, one.ravel(), BINS) for one in sums]
-        self._sums += by_sample.sum(axis=-1)
-        self._gains.add(by_sample[: len(self._shares)] - by_sample[-1], part.weights.sum(axis=-1))
-        self._pairs.add(part)
+        for name, rows in zip(functions, by_sample, strict=True):
+            self._means[name].add(rows, part.weights.sum(axis=-1))
 
-    def figures(self) -> dict[str, Any]:
-        """See `docs/report.md`. A figure that is not defined is `None`."""
-        count, total = len(self._shares), self._gains.weight
-        means = self._sums / total
-        rows = [dict(zip(self._scores, own, strict=True)) for own in means.tolist()]
-        if self._has_classes:
-            gaps = abs(self._bins[:, 1] - self._bins[:, 2]).sum(axis=-1) / total
-            for row, gap in zip(rows, gaps.tolist(), strict=True):
-                row["calibration_error"] = gap
-        gain = {}
-        for column, name in enumerate(self._scores):
-            best = count - 1 - int(means[:count, column][::-1].argmin())  # The newest wins a tie.
-            gain[name] = {"best_member": best, **self._gains.interval((best, column))}
+    def add_metrics(self, chunk: MemberOutputs, metrics: list[Metric]) -> None:
+        """Apply the user's `metrics` to each model, and the output's own loss."""
+
+        def each() -> Iterator[Array]:
+            return (
+                predictions.as_output(one, chunk.output) for one in self._models(chunk.to_mix())
+            )
+
+        for row, y_pred in enumerate(each() if metrics else ()):
+            for metric in metrics:
+                states = self._states.setdefault(metric, [None] * self._num_rows)
+                states[row] = metric.update(states[row], chunk, y_pred)
+        if self._loss:
+            self._means["loss"].add(*self._loss.by_slice(chunk, each()))
+
+    def figures(self, own_member: int | None) -> dict[str, Any]:
+        """See `docs/report.md`. `own_member` is the user's model, if that is a member."""
+        count, rows = len(self._shares), self._rows()
+        last = range(count - 1, 2 * count - 1)
+        best = {  # The newest wins a tie.
+            name: count - 1 - int(paired.means[:count][::-1].argmin())
+            for name, paired in self._means.items()
+        }
+        each = self._means.items()
         figures = {
             "output": self._output.name,
-            "samples": self._gains.samples,
+            "samples": self._samples,
             "member_weights": list(self._shares),
             "temperature": self._temperature,
             "members": rows[:count],
-            "last": [dict(row) for row in rows[count - 1 : -1]],
+            "last": [dict(rows[row]) for row in last],
+            "last_margins": {n: [one.margin(row, best[n]) for row in last] for n, one in each},
             "ensemble": rows[-1],
-            "gain": gain,
+            "gain": {name: {"best_member": best[name], **o.gain(best[name])} for name, o in each},
             "correlation": _defined(self._pairs.correlation()),
             "disagreement": _defined(self._pairs.disagreement()),
         }
-        if self._has_classes:
+        if (own := -2 if self._has_model else own_member) is not None:
+            figures["model"] = dict(rows[own])
+            figures["gain_over_model"] = {name: one.gain(own) for name, one in each}
+        if self._output.has_classes:
             figures["reliability"] = {
                 "members": [_curve(bins) for bins in self._bins[:count]],
                 "ensemble": _curve(self._bins[-1]),
             }
         return figures
 
+    def _rows(self) -> list[dict[str, float | None]]:
+        columns = {name: paired.means for name, paired in self._means.items()}
+        if self._output.has_classes:
+            gaps = abs(self._bins[:, 1] - self._bins[:, 2]).sum(axis=-1)
+            columns["calibration_error"] = gaps / self._means["error"].weight
+        for metric, states in self._states.items():
+            results = list(map(metric.result, states))
+            for name in results[0]:
+                names = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
+                free = next(one for one in names if one not in columns and one not in PERCENTAGES)
+                columns[free] = np.array([one[name] for one in results])
+        rows = _defined(np.transpose(list(columns.values())))
+        return [dict(zip(columns, row, strict=True)) for row in rows]
+
     def _models(self, values: Array) -> Iterator[Array]:
-        """The members, oldest first; the means of the last 2, 3, ...; and the ensemble."""
-        yield from values
-        total = values[-1].copy()
-        for size, older in enumerate(values[-2::-1], 2):
+        """The members, oldest first; the means of the last 2, 3, ...; any model; the ensemble."""
+        members = values[: len(self._shares)]
+        yield from members
+        total = members[-1].copy()
+        for size, older in enumerate(members[-2::-1], 2):
             total += older
             yield total / size
-        yield predictions.pooled(values, self._shares, self._temperature)
-
-
-class _Gains:
-    """Paired differences in score. A sample is one observation, however many places it has.
-
-    With a sample's weighted sum `d` and weight `w`, the gain is `g = sum(d) / sum(w)` and its
-    variance is `n / (n - 1) * sum((d - g * w) ** 2) / sum(w) ** 2`. For equal weights that makes
-    the interval of the paired t-test.
-    """
-
-    def __init__(self) -> None:
-        self.samples, self.weight, self._weight_squares = 0, 0.0, 0.0
-        self._sums = np.zeros(())
-
-    def add(self, differences: Array, weights: Array) -> None:
-        self.samples += int(np.count_nonzero(weights))
-        self.weight += float(weights.sum())
-        self._weight_squares += float(weights @ weights)
-        terms = differences, differences * differences, differences * weights
-        self._sums = self._sums + np.stack([term.sum(axis=-1) for term in terms], axis=-1)
-
-    def interval(self, index: tuple[int, int]) -> dict[str, float | None]:
-        from scipy import special
-
-        total, squares, products = self._sums[index].tolist()
-        gain, count = total / self.weight, self.samples
-        if count < 2:
-            return {"value": gain, "low": None, "high": None}
-        scatter = max(0.0, squares - 2 * gain * products + gain**2 * self._weight_squares)
-        deviation = math.sqrt(scatter * count / (count - 1)) / self.weight
-        margin = deviation * float(special.stdtrit(count - 1, (1 + CONFIDENCE) / 2))
-        return {"value": gain, "low": gain - margin, "high": gain + margin}
+        yield from values[len(members) :]
+        yield predictions.pooled(members, self._shares, self._temperature)
 
 
 class _Pairs:
@@ -137,7 +156,8 @@ class _Pairs:
         answers = values.argmax(axis=-1) if has_classes else values[..., 0]
         for row, own in zip(self._differences, answers, strict=True):
             row += (answers != own if has_classes else (answers - own) ** 2) @ weights
-        if not has_classes:  # Good predictions all follow the label; their residuals need not.
+        if not has_classes and part.targets is not None:
+            # Good predictions all follow the label; their residuals need not.
             values = values - part.targets.reshape(-1, 1)
         elif self._output.is_sigmoid:
             values = values[..., 1:]
@@ -164,13 +184,14 @@ class _Pairs:
 
 
 def _curve(bins: Array) -> dict[str, list[float]]:
-    weight, confidence, right = bins[:, bins[0] > 0]
+    weight, confidence, right, squares = bins[:, bins[0] > 0]
     return {
         "confidence": (confidence / weight).tolist(),
         "accuracy": (right / weight).tolist(),
         "share": (weight / weight.sum()).tolist(),
+        "samples": (weight**2 / squares).tolist(),
     }
 
 
 def _defined(matrix: Array) -> list[list[float | None]]:
-    return [[None if math.isnan(value) else value for value in row] for row in matrix.tolist()]
+    return [[value if math.isfinite(value) else None for value in row] for row in matrix.tolist()]

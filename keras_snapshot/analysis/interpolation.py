@@ -8,12 +8,14 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_snapshot.analysis.intervals import PairedMeans
 from keras_snapshot.compat import layer_utils
 from keras_snapshot.compat.layer_utils import stateless_scope
-from keras_snapshot.ensemble.member_outputs import outputs_of_members
+from keras_snapshot.ensemble.member_outputs import outputs_of_members, own_loss
 from keras_snapshot.ensemble.snapshot_ensemble import SnapshotEnsemble
 from keras_snapshot.ensemble.wrappers import MemberPredictor, Stacks
 from keras_snapshot.scoring import scores
+from keras_snapshot.scoring.metrics import chunks_of
 from keras_snapshot.scoring.predictions import predictions_of
 from keras_snapshot.utils import comparing, lora
 from keras_snapshot.utils.batches import Array, Batch, rows_in
@@ -27,7 +29,7 @@ def scores_on_line(
     batches: Iterable[Batch],
     output: str,
     metric: str | None,
-) -> tuple[str, Array]:
+) -> tuple[str, PairedMeans]:
     """The score's name, and its value at each position: 0 is one member, and 1 the other."""
     members = [ensemble.members[index] for index in ends]
     shapes = [sorted(tuple(weight.shape) for weight in member.weights) for member in members]
@@ -58,8 +60,17 @@ def scores_on_line(
 
     outputs = outputs_of_members(ensemble, batches, "plot_interpolation", output=output, run=run)
     first = next(outputs)
+    outputs, found = itertools.chain([first], outputs), PairedMeans()
+    if metric in (None, "loss") and (loss := own_loss(ensemble, first, is_asked=bool(metric))):
+        for chunk in chunks_of(outputs):
+            found.add(*loss.by_slice(chunk, chunk.values))
+        return "loss", found
     metric = scores.chosen(metric, first.output)
-    return metric, scores.means(predictions_of(itertools.chain([first], outputs)), metric, iter)
+    score = scores.for_output(first.output)[metric]
+    for part in predictions_of(outputs):
+        each = [(score(one, part.targets) * part.weights).sum(axis=-1) for one in part.values]
+        found.add(np.array(each), part.weights.sum(axis=-1))
+    return metric, found
 
 
 def _between(start: keras.Model, end: keras.Model, inputs: Any, positions: Any) -> Any:

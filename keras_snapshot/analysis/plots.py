@@ -6,18 +6,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_snapshot.analysis.formatting import PERCENTAGES, compared, short_names, title
+from keras_snapshot.analysis.intervals import CONFIDENCE, PairedMeans, wilson
 from keras_snapshot.utils.arguments import MAX_SNAPSHOTS
 from keras_snapshot.utils.batches import Array
-
-TITLES = {
-    "error": "Error",
-    "log_loss": "Log loss",
-    "brier": "Brier score",
-    "calibration_error": "Calibration error",
-    "squared_error": "Squared error",
-    "absolute_error": "Absolute error",
-}
-PERCENTAGES = ("error", "calibration_error")
 
 Curve = tuple[Array, Array]
 
@@ -137,11 +129,6 @@ def unit_of(run: dict[str, Any] | None) -> str:
     return "step" if run and any(one["epoch"] is None for one in run["snapshots"]) else "epoch"
 
 
-def short_names(names: list[str]) -> list[str]:
-    """For columns, where the rows have the whole names."""
-    return [name.removeprefix("snapshot-").removeprefix("Member ") for name in names]
-
-
 def axis(ax: Any) -> Any:
     """`ax`, or that of a new figure."""
     if ax is not None:
@@ -163,8 +150,8 @@ def schedule(ax: Any, curves: list[Curve], marks: list[int]) -> None:
 
 
 def training(ax: Any, curves: dict[str, Curve], marks: list[int], metric: str, unit: str) -> None:
-    for title, curve in curves.items():
-        ax.plot(*curve, marker=".", label=title)
+    for name, curve in curves.items():
+        ax.plot(*curve, marker=".", label=name)
     for index, epoch in enumerate(marks):
         ax.axvline(epoch, color="C3", linestyle=":", label=None if index else "Snapshots")
     ax.set_xlabel(unit.title())
@@ -176,8 +163,7 @@ def training(ax: Any, curves: dict[str, Curve], marks: list[int], metric: str, u
 def correlation(ax: Any, figures: dict[str, Any]) -> None:
     matrix = np.array(figures["correlation"], float)
     image = ax.imshow(matrix, cmap="viridis", vmin=np.nanmin(matrix, initial=0.99), vmax=1)
-    compared = "probabilities" if "reliability" in figures else "residuals"
-    ax.figure.colorbar(image, ax=ax, label=f"Correlation of {compared}")
+    ax.figure.colorbar(image, ax=ax, label=f"Correlation of {compared(figures)}")
     if len(matrix) <= _MOST_ANNOTATED_MEMBERS:
         names = short_names(figures["member_names"])
         slant = {"rotation": 30, "ha": "right"} if max(map(len, names)) > 4 else {}
@@ -193,9 +179,13 @@ def correlation(ax: Any, figures: dict[str, Any]) -> None:
 
 def ensemble_size(ax: Any, figures: dict[str, Any], metric: str) -> None:
     values = [row[metric] for row in figures["last"]]
-    ax.plot(range(1, len(values) + 1), values, marker="o", label="Mean of the last m")
-    best = min(row[metric] for row in figures["members"])
-    ax.axhline(best, color="gray", linestyle="--", label="Best member")
+    ax.plot(sizes := range(1, len(values) + 1), values, marker="o", label="Mean of the last m")
+    if metric in figures["gain"]:
+        best = min(row[metric] for row in figures["members"])
+        ax.axhline(best, color="gray", linestyle="--", label="Best member")
+        _noise(ax, sizes, values, figures["last_margins"][metric], "the best member")
+    if "model" in figures:
+        ax.axhline(figures["model"][metric], color="C1", linestyle=":", label="Your model")
     shares = figures["member_weights"]
     if len(set(shares)) > 1 or figures["temperature"] != 1:
         ax.plot(np.count_nonzero(shares), figures["ensemble"][metric], label="Ensemble", **_MARK)
@@ -209,28 +199,40 @@ def reliability(ax: Any, figures: dict[str, Any]) -> None:
     best = figures["gain"]["error"]["best_member"]
     curves = figures["reliability"]
     ax.plot([0, 1], [0, 1], color="gray", linestyle="--", label="Calibrated")
-    for title, curve, row in (
+    for name, curve, row in (
         (figures["member_names"][best], curves["members"][best], figures["members"][best]),
         ("Ensemble", curves["ensemble"], figures["ensemble"]),
     ):
-        label = f"{title}: off by {row['calibration_error']:.1%}"
+        label = f"{name}: off by {row['calibration_error']:.1%}"
         (line,) = ax.plot(curve["confidence"], curve["accuracy"], label=label)
+        ends = wilson(np.array(curve["accuracy"]), np.array(curve["samples"]))
+        ax.vlines(curve["confidence"], *ends, color=line.get_color(), alpha=0.4)
         areas = 6 + 300 * np.array(curve["share"])  # A bin with few samples says little.
         ax.scatter(curve["confidence"], curve["accuracy"], areas, color=line.get_color())
-    ax.set(xlabel="Confidence", ylabel="Accuracy")
+    ax.set(xlabel="Confidence", ylabel=f"Accuracy, with its {CONFIDENCE:.0%} interval")
     ax.legend(loc="upper left")
 
 
-def line(ax: Any, ends: list[str], positions: Array, values: Array, metric: str) -> None:
-    ax.plot(positions, values, marker="o", label=f"{ends[0]} to {ends[1]}")
+def line(ax: Any, ends: list[str], positions: Array, scores: PairedMeans, metric: str) -> None:
+    ax.plot(positions, values := scores.means, marker="o", label=f"{ends[0]} to {ends[1]}")
+    lower = 0 if values[0] < values[-1] else -1
+    ax.axhline(values[lower], color="gray", linestyle="--")
+    margins = [scores.margin(index, lower) for index in range(len(positions))]
+    _noise(ax, positions, values, margins, ends[lower])
     ax.set_xlabel("Share of the way between the members' weights")
     _score_axis(ax, metric)
     ax.legend()
 
 
+def _noise(ax: Any, places: Any, values: Any, margins: list[float | None], rival: str) -> None:
+    """A bar that crosses the dashed line of `rival` is within noise of it."""
+    label, half = f"{CONFIDENCE:.0%} interval, against {rival}", np.array(margins, float)
+    ax.vlines(places, values - half, values + half, color="C0", alpha=0.3, linewidth=6, label=label)
+
+
 def _score_axis(ax: Any, metric: str) -> None:
     from matplotlib import ticker
 
-    ax.set_ylabel(TITLES[metric])
+    ax.set_ylabel(title(metric), parse_math=False)
     if metric in PERCENTAGES:
         ax.yaxis.set_major_formatter(ticker.PercentFormatter(xmax=1))

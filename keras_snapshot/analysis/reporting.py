@@ -1,19 +1,23 @@
-"""What an ensemble gained over its members."""
+"""What an ensemble gained over the user's model and over its members."""
 
 import copy
-import dataclasses
-import html
 import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
-from keras_snapshot.analysis import interpolation, plots
-from keras_snapshot.analysis.accumulators import CONFIDENCE, Accumulator
-from keras_snapshot.analysis.plots import PERCENTAGES, TITLES
+from keras_snapshot.analysis import formatting, interpolation, plots
+from keras_snapshot.analysis.accumulators import Accumulator
+from keras_snapshot.analysis.verdict import verdict
+from keras_snapshot.ensemble import member_outputs
 from keras_snapshot.ensemble.member_outputs import batches_for, outputs_of_members
 from keras_snapshot.ensemble.snapshot_ensemble import SnapshotEnsemble
-from keras_snapshot.scoring.predictions import predictions_of
+from keras_snapshot.ensemble.wrappers import Stacks
+from keras_snapshot.scoring.metrics import Metric, chunks_of, of_user, without_labels
+from keras_snapshot.scoring.predictions import MemberOutputs, as_output, predictions_of
 from keras_snapshot.utils import arguments
 
 
@@ -22,19 +26,25 @@ def report(
     x: Any,
     y: Any = None,
     *,
+    model: keras.Model | None = None,
+    metrics: Sequence[Any] | None = None,
     sample_weight: Any = None,
     output: str | int | None = None,
     batch_size: int | None = None,
     steps: int | None = None,
     verbose: Any = "auto",
 ) -> "Report":
-    """Score each member, the mean of the last m for each m, and the ensemble.
+    """Say whether the ensemble helps, and score each member and the mean of the last m.
 
     The data is read once and scored batch by batch, so its size is not limited.
 
     Args:
         ensemble: The ensemble. Its own row has its weights and its temperature.
         x, y, sample_weight, batch_size, steps: Labelled data, as for `evaluate`.
+        model: Your own model, to compare with. By default that is the member that has its
+            weights, if the run kept them, and otherwise the best member.
+        metrics: More scores, beside the compiled metrics: Keras metrics, their names, or
+            functions of `y_true` and `y_pred`. A function gets all the data as NumPy arrays.
         output: The name or index of the output to score, if there are several.
         verbose: `"auto"` shows progress on a long pass, 1 always, and 0 never.
 
@@ -47,25 +57,80 @@ def report(
 
     Example:
         ```python
-        result = ks.report(ensemble, x_test, y_test)
-        print(result)
+        result = ks.report(ensemble, x_test, y_test, model=model)
+        print(result.verdict)
         result.plot_correlation()
         ```
     """
+    member_outputs.check_is_ensemble(ensemble, "report")
+    given = [] if metrics is None else metrics if isinstance(metrics, list | tuple) else [metrics]
+    more = [of_user(one, "metrics") for one in given]
+    run = None if model is None else _with_model(ensemble, model)
     batches = batches_for(ensemble, x, y, sample_weight, batch_size, steps, verbose)
-    outputs = outputs_of_members(ensemble, batches, "report", output=output)
+    outputs = outputs_of_members(ensemble, batches, "report", output=output, run=run)
     first = next(outputs)
-    sums = Accumulator(
-        first.output, ensemble.member_weights, ensemble.core.temperature_of(first.output)
-    )
-    for part in predictions_of(itertools.chain([first], outputs)):
+    loss = member_outputs.own_loss(ensemble, first, is_asked=False)
+    temperature = ensemble.core.temperature_of(first.output)
+    sums = Accumulator(first.output, ensemble.member_weights, temperature, bool(run), loss)
+    all_metrics = [*_compiled(ensemble, first, loss is not None), *more]
+
+    def with_metrics(batches: Iterable[MemberOutputs]) -> Iterator[MemberOutputs]:
+        for chunk in chunks_of(batches):
+            # The usual scores come first, since they name what is wrong with the data.
+            yield without_labels(chunk) if loss else chunk
+            sums.add_metrics(chunk, all_metrics)
+
+    outputs = itertools.chain([first], outputs)
+    for part in predictions_of(with_metrics(outputs) if all_metrics or loss else outputs):
         sums.add(part)
     names = ensemble.core.names or [f"Member {i}" for i in range(len(ensemble.members))]
-    return Report(ensemble, {"member_names": list(names), **sums.figures()})
+    record = ensemble.core.run or {"snapshots": []}
+    cycles = [one["cycle"] for one in record["snapshots"]]
+    own = cycles.index(cycle) if (cycle := record.get("model_cycle")) in cycles else None
+    if own is not None and ensemble.views[own] is not None:
+        own = None
+    figures = {"member_names": list(names), **sums.figures(own)}
+    if "model" in figures:
+        figures["model_name"] = "your model" if run or own is None else f"your model, {names[own]}"
+    return Report(ensemble, {"verdict": verdict(figures, ensemble.core.run), **figures})
+
+
+def _with_model(ensemble: SnapshotEnsemble, model: Any) -> Callable[[Any], Stacks]:
+    """What runs the members and, after them, the user's `model`."""
+    arguments.refuse_keras_2("model", model)
+    if not isinstance(model, keras.Model):
+        raise ValueError(f"`model` must be the Keras model to compare with. Received: {model!r}.")
+    alone = SnapshotEnsemble([model])
+
+    def run(inputs: Any) -> Stacks:
+        alone.core.signature_for(inputs)
+        ours, theirs = (one.core.predictor(one).on_batch(inputs) for one in (ensemble, alone))
+        shapes = [[values.shape[2:] for values, _ in own] for own in (ours, theirs)]
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                f"`model` must give outputs of the ensemble's shapes, {shapes[0]}, not {shapes[1]}."
+            )
+        pairs = zip(ours, theirs, strict=True)
+        return [(np.concatenate([values, own]), mask) for (values, mask), (own, _) in pairs]
+
+    return run
+
+
+def _compiled(ensemble: SnapshotEnsemble, first: MemberOutputs, has_own_loss: bool) -> list[Metric]:
+    """The compiled metrics. The report takes labels in more forms than those may."""
+    if not (found := member_outputs.compiled_metrics(ensemble, first.output)):
+        return []
+    list((without_labels(first) if has_own_loss else first).predictions())  # Checks the data.
+    try:
+        found.update(None, first, as_output(first.to_mix()[0], first.output))
+    except ValueError as error:
+        warnings.warn(f"The report leaves out the compiled metrics. {error}", stacklevel=3)
+        return []
+    return [found]
 
 
 class Report:
-    """What `report` returns. It prints as tables, and shows as HTML in a notebook.
+    """What `report` returns. It prints as a verdict and tables, or as HTML in a notebook.
 
     Each plot needs matplotlib. It draws on `ax`, or on a new figure, and returns the axis.
 
@@ -80,10 +145,15 @@ class Report:
         self._ensemble, self._figures = ensemble, figures
 
     def __repr__(self) -> str:
-        return _as_text(self._figures)
+        return formatting.as_text(self._figures)
 
     def _repr_html_(self) -> str:
-        return _as_html(self._figures)
+        return formatting.as_html(self._figures)
+
+    @property
+    def verdict(self) -> str:
+        """Whether the ensemble is better, worse or within noise, by how much, and what to try."""
+        return str(self._figures["verdict"])
 
     def to_dict(self) -> dict[str, Any]:
         """The figures, as plain data that `json` can write."""
@@ -123,12 +193,14 @@ class Report:
         """A score of the mean of the last m members, against m.
 
         Args:
-            metric: One of the report's scores. Defaults to `"error"` or `"squared_error"`.
+            metric: One of the report's scores. Defaults to `"error"`, `"squared_error"`, or
+                the `"loss"` of an output that is scored by its own.
         """
         names = list(self._figures["ensemble"])
         if metric not in (None, *names):
             raise ValueError(f"`metric` must be one of {names}. Received: {metric!r}.")
-        plots.ensemble_size(ax := plots.axis(ax), self._figures, metric or names[0])
+        default = "loss" if "loss" in self._figures["gain"] else names[0]
+        plots.ensemble_size(ax := plots.axis(ax), self._figures, metric or default)
         return ax
 
     def plot_reliability(self, *, ax: Any = None) -> Any:
@@ -161,7 +233,7 @@ class Report:
             x, y, sample_weight, batch_size, steps, verbose: As for `report`.
             members: The indices of the two. Their views are not applied.
             num_points: How many models to score along the line, with both ends.
-            metric: As for `select_members`.
+            metric: One of the report's scores that have a gain. Defaults to the loss.
         """
         count = len(self._ensemble.members)
         if count < 2 or not arguments.is_sequence(members) or len(members) != 2:
@@ -173,11 +245,11 @@ class Report:
         positions = np.linspace(0, 1, arguments.whole_number("num_points", num_points, 2, 1000))
         batches = batches_for(self._ensemble, x, y, sample_weight, batch_size, steps, verbose)
         ax = plots.axis(ax)  # Before the pass, which a missing matplotlib would waste.
-        metric, values = interpolation.scores_on_line(
+        metric, scores = interpolation.scores_on_line(
             self._ensemble, ends, positions, batches, self._figures["output"], metric
         )
         plots.line(
-            ax, [self._figures["member_names"][end] for end in ends], positions, values, metric
+            ax, [self._figures["member_names"][end] for end in ends], positions, scores, metric
         )
         return ax
 
@@ -188,97 +260,3 @@ class Report:
                 "memory or from several runs. Load it with SnapshotEnsemble.from_directory."
             )
         return run
-
-
-@dataclasses.dataclass(frozen=True)
-class _Table:
-    caption: str
-    rows: list[list[str]]  # The first row and the first column are headings.
-
-
-def format_table(rows: list[list[str]]) -> str:
-    """Aligned columns. A character that a terminal would act on is shown as a space."""
-    rows = [["".join(c if c.isprintable() else " " for c in cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
-    )
-
-
-def _as_text(figures: dict[str, Any]) -> str:
-    return "\n\n".join(f"{one.caption}\n{format_table(one.rows)}" for one in _tables(figures))
-
-
-def _as_html(figures: dict[str, Any]) -> str:
-    def cells(tag: str, texts: list[str]) -> str:
-        return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
-
-    blocks = []
-    for table in _tables(figures):
-        head, *rows = table.rows
-        body = "".join(f"<tr>{cells('th', row[:1])}{cells('td', row[1:])}</tr>" for row in rows)
-        blocks.append(
-            f"<table>{cells('caption', [table.caption])}<thead><tr>{cells('th', head)}</tr></thead>"
-            f"<tbody>{body}</tbody></table>"
-        )
-    return "<div>" + "\n".join(blocks) + "</div>"
-
-
-def _tables(figures: dict[str, Any]) -> list[_Table]:
-    has_classes = "error" in figures["ensemble"]
-    tables = [_scores(figures), _gains(figures)]
-    if len(figures["members"]) > 1:
-        compared, differing, style = (
-            ("probabilities", "share of different classes", ".2%")
-            if has_classes
-            else ("residuals", "root mean squared difference", "#.4g")
-        )
-        tables += [
-            _matrix(f"Correlation of the members' {compared}", figures, "correlation", ".3f"),
-            _matrix(f"Disagreement: {differing}", figures, "disagreement", style),
-        ]
-    return tables
-
-
-def _scores(figures: dict[str, Any]) -> _Table:
-    named = list(zip(figures["member_names"], figures["members"], strict=True))
-    named += [(f"Last {size}", row) for size, row in enumerate(figures["last"][1:], 2)]
-    named += [("Ensemble", figures["ensemble"])]
-    rows = [["", *(TITLES[name] for name in figures["ensemble"])]]
-    rows += [[title, *(_shown(row[name], _style(name)) for name in row)] for title, row in named]
-    caption = f"Output '{figures['output']}' on {figures['samples']:,} samples"
-    if len(set(figures["member_weights"])) > 1:
-        caption += "; weights " + ", ".join(f"{share:.2g}" for share in figures["member_weights"])
-    if figures["temperature"] != 1:
-        caption += f"; temperature {figures['temperature']:.3g}"
-    return _Table(caption, rows)
-
-
-def _gains(figures: dict[str, Any]) -> _Table:
-    rows = [["", "Best member", "Gain", f"{CONFIDENCE:.0%} interval"]]
-    for name, gain in figures["gain"].items():
-        value, low, high = (
-            _shown(gain[key], "+" + _style(name)) for key in ("value", "low", "high")
-        )
-        best = figures["member_names"][gain["best_member"]]
-        rows.append([TITLES[name], best, value, f"{low} to {high}"])
-    return _Table("Gain of the ensemble over its best member", rows)
-
-
-def _matrix(caption: str, figures: dict[str, Any], key: str, style: str) -> _Table:
-    names = figures["member_names"]
-    rows = [
-        [name, *(_shown(v, style) for v in row)]
-        for name, row in zip(names, figures[key], strict=True)
-    ]
-    return _Table(caption, [["", *plots.short_names(names)], *rows])
-
-
-def _style(metric: str) -> str:
-    if metric in ("log_loss", "brier"):
-        return ".4f"
-    return ".2%" if metric in PERCENTAGES else "#.4g"  # Real values may have any scale.
-
-
-def _shown(value: float | None, style: str) -> str:
-    return "n/a" if value is None else format(value, style).removesuffix(".")

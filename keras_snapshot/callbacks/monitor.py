@@ -11,11 +11,10 @@ import numpy as np
 
 from keras_snapshot.compat import layer_utils, origins
 from keras_snapshot.compat.evaluation import on_host
+from keras_snapshot.scoring.criteria import sign_of
 from keras_snapshot.scoring.search import Score
 from keras_snapshot.scoring.signature import Signature
 from keras_snapshot.utils import objectives
-
-_SIGNS = {"min": 1, "max": -1, "auto": 0}
 
 
 class Monitor:
@@ -28,11 +27,9 @@ class Monitor:
     def __init__(self, name: str | None, mode: str) -> None:
         if not isinstance(name, str | None):
             raise ValueError(f'`monitor` is a name, such as "val_loss". Received: {name!r}.')
-        if mode not in _SIGNS:
-            raise ValueError(f"`mode` must be one of {list(_SIGNS)}. Received: {mode!r}.")
         self._is_default = name is None
         self.name = (name or "loss").removeprefix("val_")
-        self.sign = _SIGNS[mode] or int(self.name == "loss" or self.name.endswith("_loss"))
+        self.sign = sign_of(mode) or int(self.name == "loss" or self.name.endswith("_loss"))
 
     def check_compiled(self, model: keras.Model) -> None:
         """Refuse a name that cannot be in the logs, which Keras settles only in the first step."""

@@ -239,6 +239,8 @@ class LoadedRun:
             "plan": run.plan and vars(run.plan),
             "earlier_plans": list(map(vars, run.earlier_plans)),
             "snapshots": [vars(one) for one in run.snapshots if one.file in self.members],
+            "selection": run.selection and vars(run.selection),
+            "model_cycle": run.model_snapshot and run.model_snapshot.cycle,
         }
 
 

@@ -4,11 +4,15 @@ import numbers
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import keras
+
 from keras_snapshot.ensemble.snapshot_ensemble import SnapshotEnsemble
 from keras_snapshot.ensemble.wrappers import Stacks
-from keras_snapshot.scoring import labels
+from keras_snapshot.scoring import labels, loss_probes
+from keras_snapshot.scoring.metrics import KerasMetrics, OwnLoss
 from keras_snapshot.scoring.predictions import MemberOutputs
-from keras_snapshot.scoring.signature import Output
+from keras_snapshot.scoring.signature import Output, for_each_output
+from keras_snapshot.utils import objectives
 from keras_snapshot.utils.batches import Batch, read_batches
 
 
@@ -70,6 +74,41 @@ def outputs_of_members(
             mask,
             ignored.among(own_labels, values.shape[1:]),
         )
+
+
+def own_loss(ensemble: SnapshotEnsemble, batch: MemberOutputs, is_asked: bool) -> OwnLoss | None:
+    """The compiled loss of a batch's output, if that `is_asked` for or no usual score will do.
+
+    None does for real values under a loss that is no plain distance, such as that of quantiles.
+    """
+    loss = _for_output(ensemble, ensemble.core.loss, batch.output)
+    if (function := objectives.as_function(loss)) is None:
+        return None
+    shape = batch.values.shape[1:]
+    if is_asked or not (batch.output.has_classes or loss_probes.is_symmetric(function, shape)):
+        return OwnLoss(loss)
+    return None
+
+
+def compiled_metrics(ensemble: SnapshotEnsemble, output: Output) -> KerasMetrics | None:
+    """Those that the ensemble has for this output."""
+    given = objectives.of_model(ensemble)
+    each = [_for_output(ensemble, given.get(key), output) for key in objectives.METRICS]
+    lists = [list(filter(None, keras.tree.flatten(one))) or None for one in each]
+    return KerasMetrics(lists[0], lists[1]) if any(lists) else None
+
+
+def _for_output(ensemble: SnapshotEnsemble, setting: Any, output: Output) -> Any:
+    """One output's part of an argument of `compile`."""
+    assert ensemble.core.signature is not None
+    names = [one.name for one in ensemble.core.signature.outputs]
+    if names[1:] and isinstance(setting, list | tuple) and len(setting) == len(names):
+        setting = dict(zip(names, setting, strict=True))
+    if isinstance(setting, dict) and output.name in setting:
+        return setting[output.name]
+    if not names[1:] and isinstance(setting, list | tuple) and len(setting) > 1:
+        return setting
+    return for_each_output(setting, names)[names.index(output.name)]
 
 
 def check_is_ensemble(ensemble: Any, caller: str) -> None:

@@ -1,5 +1,6 @@
 """An ensemble with its uncertainty about each sample as further outputs."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -11,9 +12,8 @@ from keras_snapshot.ensemble.saving import SavesMembers
 from keras_snapshot.scoring.signature import Output, Signature
 
 
-@keras.saving.register_keras_serializable("keras_snapshot")
-class WithUncertainty(SavesMembers):
-    """What `SnapshotEnsemble.with_uncertainty` returns."""
+class WithMeasures(SavesMembers):
+    """Gives a dict of an ensemble's outputs, and of what a subclass measures for each."""
 
     def __init__(self, ensemble: keras.Model, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -21,14 +21,14 @@ class WithUncertainty(SavesMembers):
         self._run_as(ensemble)
 
     def call(self, inputs: Any, training: bool = False, mask: Any = None) -> Any:
-        results, shares = self.core.results(inputs, training, mask), self.core.active_shares
+        results = self.core.results(inputs, training, mask)
         combined = keras.tree.flatten(self.core.combine(inputs, results))
         outputs = self.core.signature_for(inputs).outputs
         answer = {output.name: value for output, value in zip(outputs, combined, strict=True)}
         by_output = zip(*map(keras.tree.flatten, results), strict=True)
         for output, values, value in zip(outputs, by_output, combined, strict=True):
             prefix = f"{output.name}_" if len(outputs) > 1 else ""
-            for name, measure in _measures(list(values), value, shares, output).items():
+            for name, measure in self._measures(list(values), value, output, inputs).items():
                 if prefix + name in answer:
                     raise ValueError(
                         f"The model has an output named '{prefix + name}', which is the name of "
@@ -36,6 +36,10 @@ class WithUncertainty(SavesMembers):
                     )
                 answer[prefix + name] = measure
         return answer
+
+    def _measures(self, values: list[Any], combined: Any, output: Output, inputs: Any) -> Any:
+        """A dict for one output, from the members' `values` and the ensemble's."""
+        raise NotImplementedError
 
     def _exported_signature(self, known: Signature) -> Signature:
         return Signature(known.inputs, outputs=[])  # They have the names of their keys.
@@ -45,25 +49,39 @@ class WithUncertainty(SavesMembers):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(keras.saving.deserialize_keras_object(config["ensemble"]), name=config["name"])
+        config = dict(config)
+        return cls(keras.saving.deserialize_keras_object(config.pop("ensemble")), **config)
 
     def get_build_config(self) -> None:
         return None  # The ensemble builds itself, and this model adds no weights.
 
 
-def _measures(
+@keras.saving.register_keras_serializable("keras_snapshot")
+class WithUncertainty(WithMeasures):
+    """What `SnapshotEnsemble.with_uncertainty` returns."""
+
+    def _measures(self, values: list[Any], combined: Any, output: Output, inputs: Any) -> Any:
+        return _uncertainty(values, combined, self.core.active_shares, output)
+
+
+def spread_of(values: list[Any], shares: Sequence[float]) -> Any:
+    """The standard deviation of the members' real `values`."""
+    stacked = widened(ops.stack(values))
+    return ops.sqrt(_mean(shares, ops.square(stacked - _mean(shares, stacked))))
+
+
+def _mean(shares: Sequence[float], stacked: Any) -> Any:
+    return ops.sum(stacked * by_member(shares, stacked, stacked.dtype), axis=0)
+
+
+def _uncertainty(
     values: list[Any], combined: Any, shares: Sequence[float], output: Output
 ) -> dict[str, Any]:
-    """The uncertainty of one output, from the members' `values` and the ensemble's."""
-
-    def mean(stacked: Any) -> Any:
-        return ops.sum(stacked * by_member(shares, stacked, stacked.dtype), axis=0)
-
+    mean = functools.partial(_mean, shares)
     if not keras.backend.is_float_dtype(combined.dtype):
         return {"disagreement": mean(ops.cast(ops.stack(values) != combined, "float32"))}
     if not output.has_classes:
-        stacked = widened(ops.stack(values))
-        return {"spread": ops.sqrt(mean(ops.square(stacked - mean(stacked))))}
+        return {"spread": spread_of(values, shares)}
     members = ops.stack([log_probabilities(value, output) for value in values])
     ensemble = log_probabilities(combined, output)
     pooled = ops.logsumexp(members + ops.log(by_member(shares, members, members.dtype)), axis=0)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from keras_snapshot.scoring import predictions
 from keras_snapshot.scoring.predictions import Predictions
 from keras_snapshot.utils.batches import Array
 
-_LEAST_ROUNDS = 50
+_LEAST_ROUNDS, _MOST_ROUNDS = 50, 200
+_LEADERS = 40
 _ROUNDS_PER_MEMBER = 4
 _ROUNDING = 1e-9
 
@@ -48,15 +49,23 @@ def choose_shares(parts: Iterable[Predictions], metric: str, current: Sequence[f
             return -float(np.log(mixed) @ weights)
         return float((abs(mixed) if metric == "absolute_error" else mixed * mixed) @ weights)
 
+    return greedy_shares(rows, score, current)
+
+
+def greedy_shares(rows: Array, score: Callable[[Array], float], current: Sequence[float]) -> Array:
+    """As `choose_shares`, for any `score` of a weighted mean of the members' `rows`."""
     count = len(rows)
     picks, total = np.zeros(count), np.zeros(rows.shape[1])
-    tried = []
-    for size in range(1, max(_LEAST_ROUNDS, _ROUNDS_PER_MEMBER * count) + 1):
-        results = [score((total + row) / size) for row in rows]
-        pick = count - 1 - int(np.argmin(results[::-1]))  # The newest wins a tie.
-        picks[pick] += 1
-        total += rows[pick]
-        tried.append((results[pick], picks / size))
+    tried, leaders = [], list[int]()
+    for size in range(1, min(max(_LEAST_ROUNDS, _ROUNDS_PER_MEMBER * count), _MOST_ROUNDS) + 1):
+        # Among many, all are tried only each time that the number of picks has doubled.
+        allowed = range(count) if size.bit_count() == 1 else leaders
+        # The newest wins a tie.
+        ranked = sorted((score((total + rows[i]) / size), -i) for i in allowed)
+        leaders = [-index for _, index in ranked[:_LEADERS]]
+        picks[leaders[0]] += 1
+        total += rows[leaders[0]]
+        tried.append((ranked[0][0], picks / size))
     tried += [(score(own @ rows), own) for own in (np.full(count, 1 / count), np.array(current))]
     best = min(result for result, _ in tried)
     # The earliest of equals has the fewest members.

@@ -113,7 +113,7 @@ def targets(
             numbers = labels.reshape(weights.shape)
             weights = weights * ~_are_ignored(numbers, ignored)
             return _from_numbers(numbers, weights, output, shape[output.axis]), weights
-    elif _squeezed(labels.shape) == _squeezed(shape):
+    elif have_shape(labels, shape):
         weights = weights * ~_are_ignored(labels.reshape(shape), ignored)
         return _from_values(labels.reshape(shape), weights, output), weights
     elif output.is_sigmoid and _squeezed(labels.shape) == (*_squeezed(shape), 2):
@@ -124,6 +124,11 @@ def targets(
         "shape, or class numbers for a softmax. If the kind is wrong, as it can be for logits, "
         "pass `output_kinds` when you make the ensemble."
     )
+
+
+def have_shape(labels: Array, shape: Shape) -> bool:
+    """With or without axes of 1."""
+    return _squeezed(labels.shape) == _squeezed(shape)
 
 
 def _from_numbers(numbers: Array, weights: Array, output: Output, classes: int) -> Array:

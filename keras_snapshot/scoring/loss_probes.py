@@ -50,6 +50,11 @@ def is_distance(loss: Loss, shape: Shape) -> bool:
     )
 
 
+def is_symmetric(loss: Loss, shape: Shape) -> bool:
+    """Whether `loss` wants each unit to equal its label, and charges alike on either side."""
+    return trials.run_isolated(lambda: any(one.is_symmetric() for one in _probes(loss, shape)))
+
+
 def ignores(loss: Loss, shape: Shape, class_axis: int | None, label: float) -> bool:
     """Whether `loss` takes `label` for a blank, and ignores the prediction that goes with it."""
     return trials.run_isolated(
@@ -169,6 +174,17 @@ class _Probe:
             if not all(least < other for other in others):
                 return False
         return others[-1] - least > 2 * (others[-2] - least)
+
+    def is_symmetric(self) -> bool:
+        labels, units = 0.5 + 0.125 * self._is_yes, np.arange(self._shape[-1])
+
+        def suits(unit: int) -> bool:
+            under, at, over = (
+                self(labels, labels + by * (units == unit)) for by in (-0.25, 0, 0.25)
+            )
+            return abs(over - under) < 1e-3 * (over - at)
+
+        return all(map(suits, {0, int(units[-1])}))
 
     def ignores(self, blank: float, class_axis: int | None) -> bool:
         """Whether a change of the output counts for nothing just where the label is `blank`."""

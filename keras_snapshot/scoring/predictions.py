@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_snapshot.scoring import labels
@@ -63,6 +64,28 @@ class MemberOutputs:
     mask: Array | None = None
     ignored: tuple[float, ...] = ()
 
+    @property
+    def labels_fit(self) -> bool:
+        """Whether the labels can be those of the usual scores. A loss may take them otherwise."""
+        given, shape = self.labels, self.values.shape[1:]
+        return self.output.has_classes or given is None or labels.have_shape(given, shape)
+
+    def to_mix(self) -> Array:
+        """What a mean is taken of: probabilities as `probabilities_of` has them, or the values."""
+        if self.output.has_classes:
+            return probabilities_of(self.values, self.output)
+        return self.values.astype(np.float64, order="C")
+
+    def targets(self) -> Array:
+        """What a perfect model would give, in the form of one member of `to_mix`."""
+        newest = dataclasses.replace(self, values=self.values[-1:])
+        found = np.concatenate([part.targets for part in newest.predictions()])
+        return found.reshape(newest.to_mix().shape[1:])
+
+    def ideal(self) -> Array:
+        """The `targets`, with probabilities that have finite logits."""
+        return self.targets().clip(1e-9 if self.output.has_classes else -np.inf)
+
     def predictions(self) -> Iterator[Predictions]:
         """The batch in parts, so that the work on it takes little more memory than it does."""
         count = self.values.shape[1]
@@ -121,13 +144,17 @@ def held[Part](parts: Iterable[Part]) -> list[Part]:
     kept, size = [], 0
     for part in parts:
         size += sum(getattr(field, "nbytes", 0) for field in vars(part).values())
-        if size > MAX_HELD_BYTES:
-            raise ValueError(
-                f"Tuning on this data would hold over {MAX_HELD_BYTES / 2**30:g} GiB of "
-                "predictions. Pass fewer samples, or limit the batches with `steps`."
-            )
+        check_held(size)
         kept.append(part)
     return kept
+
+
+def check_held(size: int) -> None:
+    if size > MAX_HELD_BYTES:
+        raise ValueError(
+            f"This data would take over {MAX_HELD_BYTES / 2**30:g} GiB of predictions in memory. "
+            "Pass fewer samples, or limit the batches with `steps`."
+        )
 
 
 def _may_be_logits(part: Predictions) -> bool:
@@ -167,6 +194,18 @@ def probabilities_of(values: Array, output: Output) -> Array:
     if output.is_sigmoid:
         return np.stack([np.maximum(1 - wide, near_one), np.maximum(wide, near_zero)], axis=-1)
     return np.maximum(wide, near_zero, out=wide)
+
+
+def as_output(values: Array, output: Output, as_logits: bool | None = None) -> Array:
+    """One model's values of `to_mix`, in the form of its output. `as_logits` overrules its kind."""
+    if output.has_classes:
+        as_logits = output.is_logits if as_logits is None else as_logits
+        values = np.log(values) if as_logits else values
+        if not output.is_sigmoid:
+            values = np.moveaxis(values, -1, output.axis)
+        else:
+            values = values[..., 1] - values[..., 0] if as_logits else values[..., 1]
+    return np.asarray(values, keras.config.floatx())
 
 
 def softmax(logits: Array) -> Array:

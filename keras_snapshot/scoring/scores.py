@@ -11,6 +11,8 @@ from keras_snapshot.utils.batches import Array
 
 Score = Callable[[Array, Array], Any]
 
+NAMES = ("error", "log_loss", "brier", "squared_error", "absolute_error")
+
 
 def error(values: Array, targets: Array) -> Any:
     """Whether the likeliest class is the wrong one."""

@@ -10,6 +10,7 @@ import numpy as np
 from keras_snapshot.scoring import predictions
 from keras_snapshot.scoring.fitting import fit_temperature
 from keras_snapshot.scoring.predictions import Predictions
+from keras_snapshot.scoring.signature import Output
 from keras_snapshot.utils.batches import Array
 
 NEVER = 2.0  # No lead is this large.
@@ -124,10 +125,19 @@ class Stages:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Sample:
-    """The data, less the rows of weight 0. Each array's axes begin `(rows, places)`."""
+class _Part:
+    """Some rows of the data, none of weight 0, in as little memory as will do."""
 
-    values: list[Array]  # Each member's probabilities.
+    values: Array  # `(members, rows, places, classes)`.
+    weights: Array
+    labels: Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sample:
+    """All the parts. Each array's axes begin `(rows, places)`."""
+
+    truths: list[Array]  # Each member's probability of the label, or of the ensemble's answer.
     weights: Array
     chances: Array  # Of each class.
     labels: Array | None
@@ -140,13 +150,7 @@ class _Sample:
         """What it is expected to cost to give `answers` in place of the ensemble's."""
         if self.labels is None:
             return self.by_row(answers != self.answers)
-        both = np.take_along_axis(self.chances, np.stack([self.answers, answers], -1), -1)
-        return self.by_row(both[..., 0] - both[..., 1])
-
-    def log_loss_of(self, mean: Array) -> Array:
-        """On the labels, or else on the ensemble's answers."""
-        truth = self.answers if self.labels is None else self.labels
-        return self.by_row(-np.log(np.take_along_axis(mean, truth[..., None], -1)[..., 0] + _LEAST))
+        return self.by_row(_at(self.chances, self.answers) - _at(self.chances, answers))
 
     def accuracy_lost_by(self, answers: Array) -> Array:
         if self.labels is None:
@@ -165,25 +169,22 @@ def fit_stages(
 
     `units` is the number of sigmoids along the last axis, each of which has two classes.
     """
-    sample = _sample(parts, shares)
-    order, total, so_far = [], np.zeros_like(sample.values[0]), 0.0
+    held = predictions.held(map(_narrowed, parts))
+    sample = _sample(held, shares)
     weights = sample.weights.sum(axis=1) / sample.weights.sum()
+    order = _order(sample, shares, weights)
     leads, regrets, losses, to_come, sure, stages = [], [], [], [], [], []
-    left = [index for index in reversed(range(len(shares))) if shares[index]]  # Newest first.
-    while left:
-        tried = ((total + shares[i] * sample.values[i]) / (so_far + shares[i]) for i in left)
-        order.append(left.pop(int(np.argmin([sample.log_loss_of(one) @ weights for one in tried]))))
-        total += shares[order[-1]] * sample.values[order[-1]]
-        so_far += shares[order[-1]]
-        top = np.argpartition(total, -2, axis=-1)[..., -2:]
-        gaps = np.diff(np.take_along_axis(total, top, -1))[..., 0] / so_far
+    by_part = (_top_two(part.values, shares, order) for part in held)
+    for count, tops in enumerate(zip(*by_part, strict=True), 1):
+        firsts, seconds, gaps = (_joined(own) for own in zip(*tops, strict=True))
+        so_far, left = sum(shares[index] for index in order[:count]), order[count:]
         leads.append(gaps.min(axis=1))
-        answers = total.argmax(axis=-1) if left else sample.answers
+        answers = firsts if left else sample.answers
         regrets.append(sample.regret_of(answers))
         losses.append(sample.accuracy_lost_by(answers))
         to_come.append(sum(shares[index] for index in left))
         sure.append(min(1.001 * to_come[-1] / so_far, NEVER))  # No member can overturn this lead.
-        rivals = np.where(top[..., 0] == answers, top[..., 1], top[..., 0])
+        rivals = np.where(seconds == answers, firsts, seconds)
         stages.append(_Stage(answers.astype(np.int32), rivals.astype(np.int32), gaps < sure[-1]))
     if len(order) == 1:
         return Stages(order, [], 1.0)
@@ -260,41 +261,84 @@ class _Tables:
         return exits
 
 
-def _sample(parts: Iterable[Predictions], shares: Sequence[float]) -> _Sample:
-    def narrowed(part: Predictions) -> Predictions:
-        rows = part.weights.any(axis=1)
-        targets = None if part.targets is None else part.targets[rows].astype(np.float32)
-        values = part.values[:, rows].astype(np.float32)
-        return Predictions(part.output, values, targets, part.weights[rows])
-
-    held = predictions.held(map(narrowed, parts))
-    # Sequences may be padded to another length in each batch.
-    places = max(part.weights.shape[1] for part in held)
-
-    def joined(arrays: Iterable[Array], mode: str = "edge") -> Array:
-        return np.concatenate([_padded(array, places, mode) for array in arrays])
-
-    values = [joined(part.values[index] for part in held) for index in range(len(shares))]
-    weights = joined((part.weights for part in held), "constant")
-    mean = np.asarray(sum(share * own for share, own in zip(shares, values, strict=True)))
-    answers = mean.argmax(axis=-1)
-    if held[0].targets is None:
-        return _Sample(values, weights, mean, None, answers)
-    labels = joined(part.targets.argmax(axis=-1) for part in held)
-    # The geometric mean, since the plain one credits a class that one member alone is sure of.
-    pooled = [dataclasses.replace(part, values=_geometric_mean(part, shares)) for part in held]
-    with warnings.catch_warnings(action="ignore"):  # Where none fits, 1 will do.
-        temperature = fit_temperature(pooled, [1.0])
-    chances = predictions.softmax(np.log(joined(one.values[0] for one in pooled)) / temperature)
-    return _Sample(values, weights, chances, labels, answers)
+def _order(sample: _Sample, shares: Sequence[float], weights: Array) -> list[int]:
+    """At each turn, the member that leaves the mean with the least log loss."""
+    order: list[int] = []
+    total, so_far = np.zeros_like(sample.weights), 0.0
+    left = [index for index in reversed(range(len(shares))) if shares[index]]  # Newest first.
+    while left:
+        tried = ((total + shares[i] * sample.truths[i]) / (so_far + shares[i]) for i in left)
+        losses = [sample.by_row(-np.log(mean + _LEAST)) @ weights for mean in tried]
+        order.append(index := left.pop(int(np.argmin(losses))))
+        total, so_far = total + shares[index] * sample.truths[index], so_far + shares[index]
+    return order
 
 
-def _geometric_mean(part: Predictions, shares: Sequence[float]) -> Array:
-    """As the values of a single member. They need not sum to 1."""
-    return np.asarray(np.exp(predictions.pooled(np.log(part.values + _LEAST), shares))[None])
+def _top_two(
+    values: Array, shares: Sequence[float], order: list[int]
+) -> list[tuple[Array, Array, Array]]:
+    """After each member: the mean's likeliest class, the next, and the lead."""
+    found, total, so_far = [], np.zeros_like(values[0]), 0.0
+    for index in order:
+        total, so_far = total + shares[index] * values[index], so_far + shares[index]
+        first, others = total.argmax(axis=-1), total.copy()
+        np.put_along_axis(others, first[..., None], -1, axis=-1)
+        second = others.argmax(axis=-1)
+        found.append((first, second, (_at(total, first) - _at(total, second)) / so_far))
+    return found
+
+
+def _narrowed(part: Predictions) -> _Part:
+    rows = part.weights.any(axis=1)
+    labels = None if part.targets is None else part.targets[rows].argmax(axis=-1)
+    return _Part(part.values[:, rows].astype(np.float32, order="C"), part.weights[rows], labels)
+
+
+def _sample(held: list[_Part], shares: Sequence[float]) -> _Sample:
+    weights = _joined([part.weights for part in held], "constant")
+    has_labels = held[0].labels is not None
+    temperature = 1.0
+    if has_labels:
+        with warnings.catch_warnings(action="ignore"):  # Where none fits, 1 will do.
+            temperature = fit_temperature((_geometric_mean(one, shares) for one in held), [1.0])
+    chances = np.empty((*weights.shape, held[0].values.shape[-1]), np.float32)
+    answers, truths, start = [], [], 0
+    for part in held:
+        mean = predictions.pooled(part.values, shares)
+        answers.append(mean.argmax(axis=-1))
+        truth = answers[-1] if part.labels is None else part.labels
+        truths.append([_at(own, truth) for own in part.values])
+        if has_labels:
+            mean = predictions.pooled(_geometric_mean(part, shares).values, [1.0])
+            mean = predictions.softmax(np.log(mean) / temperature)
+        chances[start : start + len(mean)] = _padded(mean, weights.shape[1], "edge")
+        start += len(mean)
+    labels = _joined([one.labels for one in held if one.labels is not None]) if has_labels else None
+    by_member = list(map(_joined, zip(*truths, strict=True)))
+    return _Sample(by_member, weights, chances, labels, _joined(answers))
+
+
+def _geometric_mean(part: _Part, shares: Sequence[float]) -> Predictions:
+    """As a single member's. The plain mean would credit a class that one member is sure of."""
+    assert part.labels is not None
+    mean = np.exp(predictions.pooled(np.log(part.values + _LEAST), shares))
+    targets = part.labels[..., None] == np.arange(mean.shape[-1])
+    return Predictions(Output("", "softmax"), mean[None], targets, part.weights)
+
+
+def _at(values: Array, classes: Array) -> Array:
+    return np.take_along_axis(values, classes[..., None], axis=-1)[..., 0]
+
+
+def _joined(arrays: Sequence[Array], mode: str = "edge") -> Array:
+    """Sequences may be padded to another length in each batch."""
+    places = max(array.shape[1] for array in arrays)
+    return np.concatenate([_padded(array, places, mode) for array in arrays])
 
 
 def _padded(array: Array, places: int, mode: str) -> Array:
+    if array.shape[1] == places:
+        return array
     widths = [(0, 0), (0, places - array.shape[1]), *[(0, 0)] * (array.ndim - 2)]
     padded: Array = np.pad(array, widths, mode)  # type: ignore[call-overload]
     return padded

@@ -150,10 +150,7 @@ class Validation:
                 given = MemberOutputs(
                     _of_logits(output), shaped, labels.of_output("labels", y, names, index)
                 )
-                targets = np.concatenate([part.targets for part in given.predictions()])
-                outputs.append(
-                    targets.reshape(own.shape).clip(1e-9 if output.has_classes else -np.inf)
-                )
+                outputs.append(given.ideal())
             ideal.append(dataclasses.replace(result, outputs=outputs))
         shuffle = np.random.default_rng(0).permutation
         random = [
@@ -291,13 +288,7 @@ def _mixed(
     if "float" not in column[0].dtype.name:
         return column[-1]
     mean = sum(share * values for share, values in zip(shares, column, strict=True))
-    if not output.has_classes:
-        return np.asarray(mean, keras.config.floatx())
-    logs = np.log(np.asarray(mean)) / temperature
-    logits = (
-        logs[..., 1] - logs[..., 0] if output.is_sigmoid else np.moveaxis(logs, -1, output.axis)
-    )
-    return np.asarray(logits, keras.config.floatx())
+    return predictions.as_output(np.asarray(mean), output, as_logits=True) / temperature
 
 
 def _activated(value: Any, output: Output, has_hidden_logits: bool) -> Any:

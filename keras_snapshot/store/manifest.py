@@ -148,6 +148,15 @@ class Manifest:
         return [one for one in self.snapshots if one.weight != 0]
 
     @property
+    def model_snapshot(self) -> Snapshot | None:
+        """The one that has the weights that the user's model was left with, if one has."""
+        if self.selection is None:
+            return next(reversed(self.snapshots), None)
+        key, score = f"val_{self.selection.monitor}", self.selection.model_score
+        own = [one for one in self.members[::-1] if one.kind in ("last", "epoch", "cycle")]
+        return next((one for one in own if one.metrics.get(key) == score), None)
+
+    @property
     def snapshots_of_plan(self) -> list[Snapshot]:
         """Those at the ends of its cycles."""
         return [one for one in self.snapshots if one.cycle > self.cycles_before and one.ends_cycle]

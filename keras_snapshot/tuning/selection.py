@@ -1,18 +1,26 @@
 """Choosing how to combine the members, on validation data: weights, temperature, or a cascade."""
 
+import contextlib
 import functools
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_snapshot.ensemble.member_outputs import batches_for, outputs_of_members
+from keras_snapshot.ensemble.member_outputs import (
+    batches_for,
+    compiled_metrics,
+    outputs_of_members,
+    own_loss,
+)
 from keras_snapshot.ensemble.snapshot_cascade import SnapshotCascade
 from keras_snapshot.ensemble.snapshot_ensemble import SnapshotEnsemble
-from keras_snapshot.scoring import predictions, scores
-from keras_snapshot.scoring.fitting import choose_shares, fit_temperature
-from keras_snapshot.scoring.predictions import held, predictions_of
+from keras_snapshot.scoring import metrics, scores
+from keras_snapshot.scoring.criteria import ByMetric, ByScore, sign_of
+from keras_snapshot.scoring.fitting import fit_temperature
+from keras_snapshot.scoring.predictions import MemberOutputs, as_output, held, predictions_of
 from keras_snapshot.scoring.thresholds import fit_stages
 from keras_snapshot.utils import arguments, input_specs
 
@@ -23,7 +31,8 @@ def select_members(
     y: Any = None,
     *,
     sample_weight: Any = None,
-    metric: str | None = None,
+    metric: Any = None,
+    mode: str = "auto",
     output: str | int | None = None,
     batch_size: int | None = None,
     steps: int | None = None,
@@ -39,7 +48,11 @@ def select_members(
         ensemble: If the output is calibrated, its temperature is fitted again for the new weights.
         x, y, sample_weight, batch_size, steps: Data unseen in training, as for `evaluate`.
         metric: For classes `"log_loss"` (the default), `"error"` or `"brier"`. For real values
-            `"squared_error"` (the default) or `"absolute_error"`.
+            `"squared_error"` (the default) or `"absolute_error"`. `"loss"` is the compiled loss,
+            and the default where that is no plain distance, as for quantiles. Or a Keras metric,
+            its name, or a function of `y_true` and `y_pred`, which gets NumPy arrays.
+        mode: `"min"` or `"max"`: which way a Keras metric or a function is better. `"auto"` tries
+            it on outputs that equal the labels.
         output: The name or index of the output to judge by, if there are several.
         verbose: `"auto"` shows progress on a long pass, 1 always, and 0 never.
 
@@ -56,35 +69,50 @@ def select_members(
         print(ensemble.member_weights)
         ```
     """
+    sign = sign_of(mode)
     batches = batches_for(ensemble, x, y, sample_weight, batch_size, steps, verbose)
     rest = outputs_of_members(ensemble, batches, "select_members", output=output)
     first = next(rest)
-    metric = scores.chosen(metric, first.output)
-    outputs = itertools.chain([first], rest)
-    current, temperature = (
-        np.array(ensemble.member_weights),
-        ensemble.core.temperature_of(first.output),
-    )
-    if temperature == 1:
-        shares = choose_shares(predictions_of(outputs), metric, ensemble.member_weights)
-    else:
-        kept = held(outputs)
-        shares = choose_shares(predictions_of(kept), metric, ensemble.member_weights)
-        refitted = fit_temperature(predictions_of(kept), shares)
+    temperature = ensemble.core.temperature_of(first.output)
+    criterion = _criterion(ensemble, first, rest, metric, sign, reads_again=temperature != 1)
+    shares = criterion.shares(ensemble.member_weights)
+    if temperature != 1:
+        refitted = fit_temperature(predictions_of(criterion.batches), shares)
         # The choice was made without a temperature, so with one it need not be the best.
+        current = np.array(ensemble.member_weights)
         options = [(shares, refitted), (current, temperature), (shares, 1.0)]
-        results = scores.means(
-            predictions_of(kept),
-            metric,
-            lambda values: (predictions.pooled(values, *option) for option in options),
-        )
-        shares, temperature = options[int(results.argmin())]
+        shares, temperature = options[int(criterion.results(options).argmin())]
     indices = np.flatnonzero(shares).tolist()
     return ensemble.derive(
         indices=indices,
         member_weights=shares[indices].tolist(),
         temperatures={first.output.name: temperature},
     )
+
+
+def _criterion(
+    ensemble: SnapshotEnsemble,
+    first: MemberOutputs,
+    rest: Iterator[MemberOutputs],
+    metric: Any,
+    sign: int,
+    reads_again: bool,
+) -> ByScore | ByMetric:
+    batches, output = itertools.chain([first], rest), first.output
+    name = metric.removeprefix("val_") if isinstance(metric, str) else None
+    is_ours = metric is None or name in ("loss", *scores.NAMES)
+    if is_ours and sign < 0:
+        raise ValueError('Lower is better for this `metric`, so leave mode="max" out.')
+    if is_ours and name in (None, "loss") and (loss := own_loss(ensemble, first, bool(name))):
+        return ByMetric(batches, loss, None, 1)
+    if is_ours:
+        return ByScore(held(batches) if reads_again else batches, scores.chosen(name, output))
+    if name and (compiled := compiled_metrics(ensemble, output)):
+        with contextlib.suppress(ValueError):  # They may take labels in another form.
+            names = metrics.scored(compiled, [(first, as_output(first.to_mix()[0], output))])
+            if (own := name.removeprefix(f"{output.name}_")) in names or (own := name) in names:
+                return ByMetric(batches, compiled, own, sign)
+    return ByMetric(batches, metrics.of_user(name or metric, "metric"), None, sign)
 
 
 def calibrate(

@@ -10,8 +10,8 @@ import keras
 
 from keras_snapshot.compat import origins, trainer_utils
 
-_METRICS = ("metrics", "weighted_metrics")
-_ARGUMENTS = ("loss", "loss_weights", *_METRICS, "run_eagerly", "jit_compile")
+METRICS = ("metrics", "weighted_metrics")
+_ARGUMENTS = ("loss", "loss_weights", *METRICS, "run_eagerly", "jit_compile")
 
 
 class LossUnavailableError(ValueError):
@@ -84,7 +84,7 @@ def json_of_keras_config(config: dict[str, Any]) -> dict[str, Any]:
         name = inner.split(">")[-1] if isinstance(inner, str) else kind
         return {"leaf": {"name": name, "keras": _with_module(value)}}
 
-    return {name: nest(config.get(name)) for name in ("loss", "loss_weights", *_METRICS) if config}
+    return {name: nest(config.get(name)) for name in ("loss", "loss_weights", *METRICS) if config}
 
 
 def from_json(data: dict[str, Any], model: Any, several_outputs: bool) -> dict[str, Any]:
@@ -100,7 +100,7 @@ def from_json(data: dict[str, Any], model: Any, several_outputs: bool) -> dict[s
     advice = "Pass it in `custom_objects` when loading, or call `compile` on the ensemble."
     if lost := _missing(objectives.get("loss")):
         raise LossUnavailableError(f"Keras cannot rebuild the loss {lost}. {advice}")
-    for name in _METRICS:
+    for name in METRICS:
         if lost := _missing(objectives.get(name)):
             message = f"Keras cannot rebuild the metric {lost}, so `evaluate` omits it. {advice}"
             warnings.warn(message, stacklevel=2)

@@ -5,6 +5,7 @@ import sys
 import keras
 import numpy as np
 import pytest
+from scipy import stats
 from sklearn import calibration, metrics
 
 import keras_snapshot as ks
@@ -77,7 +78,9 @@ def test_correlation_size_and_reliability(ax):
         np.array([[1, 2, 3], [(members[-m:].mean(0).argmax(-1) != y).mean() for m in (1, 2, 3)]]),
     )
     mean = members.mean(axis=0)
-    curve = calibration.calibration_curve(mean.argmax(-1) == y, mean.max(-1), n_bins=15)
+    curve = calibration.calibration_curve(
+        mean.argmax(-1) == y, mean.max(-1), n_bins=15, strategy="uniform"
+    )
     assert_close(
         np.array(result.plot_reliability(ax=ax).lines[-1].get_data()), np.array(curve[::-1])
     )
@@ -85,6 +88,20 @@ def test_correlation_size_and_reliability(ax):
     assert_close(np.array(drawn), np.corrcoef(members.reshape(3, -1)))
     with pytest.raises(ValueError, match="from_directory"):
         result.plot_schedule(ax=ax)
+
+
+def test_the_bars_are_the_intervals_against_the_best_member_and_of_each_bin(ax):
+    members, y = noisy_probabilities(noise=(0.5, 2, 2))
+    result = ks.report(*replay(members), y)
+    bars = result.plot_ensemble_size(metric="log_loss", ax=ax).collections[0].get_segments()
+    best, last_two = (-np.log(p[range(150), y]) for p in (members[0], members[1:].mean(axis=0)))
+    interval = stats.ttest_rel(last_two, best).confidence_interval()
+    assert_close(bars[1][:, 1], best.mean() + np.array(interval), atol=1e-4)
+    mean = members.mean(axis=0)
+    is_right = (mean.argmax(-1) == y)[mean.max(-1) > 14 / 15]
+    interval = stats.binomtest(is_right.sum(), len(is_right)).proportion_ci(method="wilson")
+    bars = result.plot_reliability(ax=ax).collections[-2].get_segments()
+    assert_close(bars[-1][:, 1], np.array(interval))
 
 
 def test_plain_values_have_no_reliability(ax):

@@ -35,7 +35,7 @@ def sklearn_scores(y, p, weights=None):
     """Whole weights count as repeats, since `calibration_curve` takes none."""
     repeats = 1 if weights is None else weights.astype(int)
     right, confidence = np.repeat(p.argmax(-1) == y, repeats), np.repeat(p.max(-1), repeats)
-    accuracy, mean = calibration.calibration_curve(right, confidence, n_bins=15)
+    accuracy, mean = calibration.calibration_curve(right, confidence, n_bins=15, strategy="uniform")
     counts = np.histogram(confidence, np.linspace(0, 1, 16))[0]
     return {
         "error": metrics.zero_one_loss(y, p.argmax(-1), sample_weight=weights),

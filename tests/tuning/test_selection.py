@@ -62,6 +62,15 @@ def test_the_weights_are_near_the_best_and_a_useless_member_goes(metric):
     assert ensemble.member_weights == (0.25,) * 4
 
 
+def test_among_hundreds_of_members_the_few_that_cancel_are_found():
+    generator = np.random.default_rng(0)
+    values = 3 + generator.normal(size=(300, 50, 1))
+    values[7], values[250] = (error := generator.normal(size=(50, 1))), -3 * error
+    parts = MemberOutputs(Output("label", "values"), values, np.zeros(50)).predictions()
+    shares = choose_shares(parts, "absolute_error", np.full(300, 1 / 300))
+    assert (shares[7], shares[250]) == pytest.approx((0.75, 0.25))
+
+
 def test_of_equal_members_only_the_newest_is_kept():
     values, y = noisy_probabilities(noise=(0, 0, 0))
     ensemble, x = replay(values)

@@ -1,0 +1,240 @@
+"""A user's own metrics and loss, applied to any mixture of the members.
+
+They get labels and outputs in the form that `evaluate` gives them. The state of a pass is kept
+outside them, so one metric can follow many mixtures through the data, and is left as it was.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
+
+import keras
+import numpy as np
+
+from keras_snapshot.compat import layer_utils
+from keras_snapshot.compat.evaluation import on_host, rows_of
+from keras_snapshot.scoring import labels, predictions
+from keras_snapshot.scoring.passes import joined
+from keras_snapshot.scoring.predictions import MemberOutputs
+from keras_snapshot.utils.batches import Array
+
+_CHUNK_VALUES = 2**20
+_SLICES = 32
+
+
+class Metric(Protocol):
+    """A pass begins with a state of `None`."""
+
+    def update(self, state: Any, chunk: MemberOutputs, y_pred: Array) -> Any: ...
+
+    def result(self, state: Any) -> dict[str, float]: ...
+
+
+def chunks_of(batches: Iterable[MemberOutputs]) -> Iterator[MemberOutputs]:
+    """Batches of one shape, joined, since most of a metric's time goes on each call."""
+
+    def arrays(batch: MemberOutputs) -> tuple[Any, ...]:
+        return batch.values.swapaxes(0, 1), batch.labels, batch.weights, batch.mask
+
+    def shapes(batch: MemberOutputs) -> list[Any]:
+        return [None if one is None else one.shape[1:] for one in arrays(batch)]
+
+    for _, group in itertools.groupby(batches, shapes):
+        for first in (alike := iter(group)):
+            count = _CHUNK_VALUES // max(first.values.size, 1)
+            some = [first, *itertools.islice(alike, count)]
+            values, *rest = joined(list(map(arrays, some)))
+            fields = dict(zip(("labels", "weights", "mask"), rest, strict=True))
+            yield dataclasses.replace(some[-1], values=values.swapaxes(0, 1), **fields)
+
+
+def of_user(metric: Any, argument: str) -> Metric:
+    """A Keras metric, its name, or a function, as a user passed it in `argument`."""
+    if isinstance(metric, keras.Metric | str):
+        return KerasMetrics(weighted_metrics=[metric], adapts_labels=True)
+    if callable(metric) and not inspect.isclass(metric):
+        return FunctionMetric(metric)
+    raise ValueError(
+        f"`{argument}` takes a Keras metric, such as keras.metrics.AUC(), its name, or a function "
+        f"of `y_true` and `y_pred`. Received: {metric!r}."
+    )
+
+
+def scored(metric: Metric, pairs: Iterable[tuple[MemberOutputs, Array]]) -> dict[str, float]:
+    """The result of a whole pass over chunks, each with a prediction for it."""
+    state = None
+    for chunk, y_pred in pairs:
+        state = metric.update(state, chunk, y_pred)
+    return metric.result(state)
+
+
+class KerasMetrics:
+    """What `compile` takes under these two names, for one output.
+
+    If it `adapts_labels`, a metric that refuses class numbers gets them in the output's shape.
+    """
+
+    def __init__(
+        self, metrics: Any = None, weighted_metrics: Any = None, adapts_labels: bool = False
+    ) -> None:
+        self._arguments = {"metrics": metrics, "weighted_metrics": weighted_metrics}
+        self._adapts_labels, self._takes_targets = adapts_labels, False
+        self._model: keras.Model | None = None
+
+    def update(self, state: Any, chunk: MemberOutputs, y_pred: Array) -> Any:
+        model = self._model or self._built(chunk, y_pred)
+        with self._holding(model, state):
+            model.compute_metrics(None, *self._data(chunk, y_pred))
+            return [one.numpy() for one in model.metrics_variables]
+
+    def result(self, state: Any) -> dict[str, float]:
+        assert self._model is not None
+        with self._holding(self._model, state):
+            found = self._model.get_metrics_result()
+            found.pop("loss", None)  # Every compiled model tracks one.
+            # F1 has a value for each class.
+            return {name: float(np.mean(on_host(value))) for name, value in found.items()}
+
+    def _built(self, chunk: MemberOutputs, y_pred: Array) -> keras.Model:
+        model = _compiled(**self._arguments)
+        try:
+            with self._holding(model, None):
+                model.compute_metrics(None, *self._data(chunk, y_pred))
+        except Exception as error:
+            if self._adapts_labels and not self._takes_targets and chunk.labels_fit:
+                self._takes_targets = True
+                return self._built(chunk, y_pred)
+            given = filter(None, keras.tree.flatten(self._arguments))
+            raise ValueError(
+                f"Keras cannot apply {[getattr(one, 'name', one) for one in given]} to the output "
+                f"'{chunk.output.name}' and its labels: {error}"
+            ) from error
+        self._model = model
+        return model
+
+    def _data(self, chunk: MemberOutputs, y_pred: Array) -> tuple[Any, ...]:
+        y, output = chunk.labels, chunk.output
+        assert y is not None
+        if self._takes_targets:
+            y = predictions.as_output(chunk.targets(), output, as_logits=False)
+        elif self._adapts_labels and y.shape[1:] == (1,) and y_pred.shape[1:] != (1,):
+            y = y[:, 0]  # A column of class numbers would be broadcast over the classes.
+        return _tensors(y, y_pred, chunk.weights, chunk.mask)
+
+    @contextlib.contextmanager
+    def _holding(self, model: keras.Model, state: Any) -> Iterator[None]:
+        given = [m for m in keras.tree.flatten(self._arguments) if isinstance(m, keras.Metric)]
+        before = [(one, one.numpy()) for metric in given for one in metric.variables]
+        try:
+            for variable, value in zip(model.metrics_variables, state or (), strict=False):
+                variable.assign(value)
+            if state is None:
+                model.reset_metrics()
+            yield
+        finally:
+            for metric in given:
+                metric.reset_state()
+            for variable, value in before:
+                variable.assign(value)
+
+
+class FunctionMetric:
+    """A function of NumPy arrays. It is called once on all the data, as an AUC must be."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        named = getattr(function, "func", function)
+        self._name = str(getattr(named, "__name__", getattr(named, "name", type(named).__name__)))
+
+    def update(self, state: Any, chunk: MemberOutputs, y_pred: Array) -> Any:
+        weights, (parts, size) = chunk.weights, state or (list[Any](), 0)
+        if chunk.mask is not None:
+            weights = labels.weights_of(weights, chunk.mask.shape) * chunk.mask
+        parts.append((chunk.labels, y_pred, weights))
+        predictions.check_held(size := size + len(chunk.values) * 2 * y_pred.nbytes)
+        return parts, size
+
+    def result(self, state: Any) -> dict[str, float]:
+        if len({y_pred.shape[1:] for _, y_pred, _ in state[0]}) > 1:
+            raise ValueError(
+                f"The function '{self._name}' gets all the data at once, but the batches differ in "
+                "shape. Pad them alike, or wrap it in keras.metrics.MeanMetricWrapper."
+            )
+        y, y_pred, weights = joined(state[0])
+        if weights is not None and "sample_weight" in inspect.signature(self._function).parameters:
+            found, weights = self._function(y, y_pred, sample_weight=weights), None
+        else:
+            found = self._function(y, y_pred)
+        found = np.asarray(on_host(found), np.float64)
+        if weights is None:
+            return {self._name: float(found.mean())}
+        if found.shape[:1] != y_pred.shape[:1]:
+            raise ValueError(
+                f"The data has sample weights or a mask, which the function '{self._name}' would "
+                "ignore. Give it a `sample_weight` argument, or return a value for each sample."
+            )
+        if weights.ndim > found.ndim:
+            weights = weights.mean(axis=tuple(range(found.ndim, weights.ndim)))
+        weights = labels.weights_of(weights, found.shape)
+        return {self._name: float(np.average(found, weights=weights))}
+
+
+class OwnLoss:
+    """An output's compiled loss, without penalties."""
+
+    def __init__(self, loss: Any) -> None:
+        self._model = _compiled(loss=loss)
+
+    def by_slice(
+        self, chunk: MemberOutputs, each: Iterable[Array], count: int = _SLICES
+    ) -> tuple[Array, Array]:
+        """By prediction and slice of the rows, the loss times their number; and those numbers.
+
+        A loss may give only its mean, so it takes slices to see how that varies.
+        """
+        ends = np.unique(np.linspace(0, chunk.values.shape[1], count + 1).astype(int))
+
+        def losses_of(y_pred: Array) -> Iterator[float]:
+            for pair in itertools.pairwise(ends):
+                data = rows_of((chunk.labels, y_pred, chunk.weights, chunk.mask), slice(*pair))
+                yield float(on_host(self._model.compute_loss(None, *_tensors(*data))))
+
+        losses = np.array([list(losses_of(one)) for one in each])
+        if not np.isfinite(losses).all():
+            raise ValueError(
+                f"The loss of the output '{chunk.output.name}' is not finite. Check the inputs and "
+                "the labels for NaN and infinity."
+            )
+        return np.diff(ends) * losses, np.diff(ends)
+
+    def update(self, state: Any, chunk: MemberOutputs, y_pred: Array) -> Any:
+        sums, rows = self.by_slice(chunk, [y_pred], 1)
+        return np.add(0 if state is None else state, [sums.item(), rows.item()])
+
+    def result(self, state: Any) -> dict[str, float]:
+        return {"loss": float(state[0] / state[1])}
+
+
+def without_labels(batch: MemberOutputs) -> MemberOutputs:
+    """For the scores that need none, where only the loss understands them."""
+    return batch if batch.labels_fit else dataclasses.replace(batch, labels=None)
+
+
+def _compiled(**arguments: Any) -> keras.Model:
+    """A model without layers, through which Keras applies these as it does in `evaluate`."""
+    model = keras.Model(name="scores")
+    model.compile(None, jit_compile=False, **arguments)
+    return model
+
+
+def _tensors(y: Any, y_pred: Any, weights: Any, mask: Any) -> tuple[Any, Any, Any]:
+    def tensor(array: Any) -> Any:
+        if array is None:
+            return None
+        is_real = array.dtype.kind == "f"
+        return keras.ops.convert_to_tensor(array, keras.config.floatx() if is_real else None)
+
+    return tensor(y), layer_utils.with_mask(tensor(y_pred), tensor(mask)), tensor(weights)

@@ -1,0 +1,149 @@
+"""A user's metric or loss gives what scikit-learn does, in the report and in selection."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+from scipy import special
+from sklearn import metrics
+
+import keras_snapshot as ks
+from tests.ensemble.zoo import SPARSE, X, Y, two_ways
+from tests.replay import noisy_probabilities, replay, sample_weights
+
+LEVELS = np.array([0.1, 0.5, 0.9], "float32")
+
+
+def figures(*args, **options):
+    return ks.report(*args, **options).to_dict()
+
+
+def pinball(y_true, y_pred):
+    errors = keras.ops.reshape(y_true, (-1, 1)) - y_pred
+    return keras.ops.mean(keras.ops.maximum(errors * LEVELS, errors * (LEVELS - 1)))
+
+
+def sklearn_pinball(y, p):
+    return np.mean(
+        [
+            metrics.mean_pinball_loss(y, q, alpha=a)
+            for q, a in zip(p.T, LEVELS.tolist(), strict=True)
+        ]
+    )
+
+
+@pytest.mark.parametrize("kind", ["sigmoid", "sigmoid_logits"])
+@pytest.mark.parametrize("units", [1, 3])
+def test_auc_and_f1_of_sigmoids(kind, units):
+    members, y = noisy_probabilities((150, units), 2, scale=0.3)
+    yes, y, weights, is_logits = members[..., 1], y.squeeze(), sample_weights(), "logits" in kind
+    ensemble, x = replay(special.logit(yes) if is_logits else yes, kind)
+    auc = keras.metrics.AUC(2000, multi_label=units > 1, from_logits=is_logits, name="auc")
+    f1 = [] if is_logits else [keras.metrics.F1Score("macro", 0.5, name="f1")]
+    found = figures(
+        ensemble, x, y, sample_weight=weights, metrics=[auc, metrics.roc_auc_score, *f1]
+    )
+    for row, p in (found["members"][0], yes[0]), (found["ensemble"], yes.mean(axis=0)):
+        expected = metrics.roc_auc_score(y, p.squeeze(), sample_weight=weights)
+        assert row["roc_auc_score"] == pytest.approx(expected)
+        assert row["auc"] == pytest.approx(expected, abs=1e-3)
+        how = {"average": "macro" if units > 1 else "binary", "sample_weight": weights}
+        assert not f1 or row["f1"] == pytest.approx(metrics.f1_score(y, p > 0.5, **how), 1e-5)
+    assert not any(one.numpy().any() for one in auc.variables)
+
+
+@pytest.mark.parametrize("column", [False, True])
+def test_a_metric_that_needs_one_hot_labels_gets_them(column):
+    members, y = noisy_probabilities(scale=1)
+    more = [
+        keras.metrics.F1Score("macro"),
+        "accuracy",
+        keras.metrics.Precision(top_k=1, name="top"),
+    ]
+    found = figures(*replay(members), y[:, None] if column else y, metrics=more)["last"][1]
+    answers = members[1:].mean(axis=0).argmax(axis=1)
+    assert found["f1_score"] == pytest.approx(metrics.f1_score(y, answers, average="macro"), 1e-5)
+    assert (found["accuracy"], found["top"]) == pytest.approx([np.mean(answers == y)] * 2)
+
+
+def test_compiled_metrics_are_those_of_evaluate_for_the_chosen_output():
+    ensemble = ks.SnapshotEnsemble([two_ways(False), two_ways(False)])
+    rmse = keras.metrics.RootMeanSquaredError(name="rmse")
+    ensemble.compile(
+        loss=[SPARSE, "mse"], metrics=[["accuracy"], [rmse]], weighted_metrics=[[], ["mae"]]
+    )
+    data = {"x": [X, -X], "y": [Y, X[:, :1]], "sample_weight": [sample_weights(24)] * 2}
+    logs = ensemble.evaluate(**data, verbose=0, return_dict=True)
+    assert figures(ensemble, **data, output=0)["ensemble"]["accuracy"] == logs["label_accuracy"]
+    found = figures(ensemble, **data, output="amount", batch_size=5)["ensemble"]
+    assert (found["rmse"], found["mae"]) == pytest.approx((logs["amount_rmse"], logs["amount_mae"]))
+    selected = ks.select_members(ensemble, **data, output=1, metric="val_amount_rmse")
+    assert figures(selected, **data, output=1)["ensemble"]["rmse"] <= found["rmse"] + 1e-6
+
+
+def test_compiled_metrics_that_refuse_the_labels_are_left_out():
+    members, y = noisy_probabilities()
+    ensemble, x = replay(members)
+    ensemble.compile(metrics=[keras.metrics.F1Score()])
+    with pytest.warns(UserWarning, match="leaves out the compiled metrics"):
+        assert "f1_score" not in figures(ensemble, x, y)["ensemble"]
+
+
+def test_selection_follows_the_metric_and_finds_its_direction():
+    generator = np.random.default_rng(0)
+    y = generator.integers(0, 2, 150)
+    # The first ranks perfectly, but is all but undecided, and on the wrong side of 0.5.
+    ranker = 0.9 + 0.01 * y
+    decider = special.expit(4 * y - 2 + 2 * generator.normal(size=150))
+    ensemble, x = replay(np.array([ranker, decider])[..., None], "sigmoid")
+    assert ks.select_members(ensemble, x, y).member_weights[-1] > 0.8
+    for metric in keras.metrics.AUC(), "AUC", metrics.roc_auc_score:
+        (kept,) = ks.select_members(ensemble, x, y, metric=metric).members
+        assert kept is ensemble.members[0]
+    (kept,) = ks.select_members(ensemble, x, y, metric=metrics.roc_auc_score, mode="min").members
+    assert kept is ensemble.members[1]
+
+    def f1(y_true, y_pred):
+        return metrics.f1_score(y_true, y_pred > 0.5)
+
+    calibrated = ks.calibrate(ensemble, x, y)
+    found = f1(y, ks.select_members(calibrated, x, y, metric=f1).predict(x, verbose=0))
+    assert found >= max(f1(y, p) for p in (ranker, decider, (ranker + decider) / 2))
+
+
+@pytest.mark.parametrize("is_tiled", [False, True])
+def test_quantiles_are_scored_by_their_own_loss(is_tiled):
+    y = np.random.default_rng(0).normal(size=400).astype("float32")
+    # Squared error would prefer the second, which gives the mean for every quantile.
+    values = np.array([special.ndtri(LEVELS), np.zeros(3)])[:, None].repeat(400, axis=1)
+    ensemble, x = replay(values, None)
+    ensemble.compile(loss=(lambda y, p: pinball(y[:, 0], p)) if is_tiled else pinball)
+    labels = y[:, None].repeat(3, axis=1) if is_tiled else y
+    found = figures(ensemble, x, labels)
+    expected = [sklearn_pinball(y, one) for one in (*values, values.mean(axis=0))]
+    assert [row["loss"] for row in (*found["members"], found["ensemble"])] == pytest.approx(
+        expected, 1e-5
+    )
+    assert ("squared_error" in found["ensemble"]) == is_tiled
+    assert found["verdict"].startswith("The ensemble is worse than its best member, Member 0: loss")
+    selected = ks.select_members(ensemble, x, labels)
+    assert sklearn_pinball(y, selected.predict(x, verbose=0)) <= expected[0] + 1e-6
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"metric": keras.metrics.AUC}, r"such as keras.metrics.AUC\(\)"),
+        ({"metric": "no_such"}, "no_such"),
+        ({"metric": lambda y, p: 1.0}, 'mode="min" or mode="max"'),
+        ({"metric": lambda y, p: np.nan, "mode": "min"}, "not finite"),
+        ({"metric": lambda y, p: p.mean(), "sample_weight": np.ones(150)}, "would ignore"),
+        ({"metric": functools.partial(metrics.log_loss), "mode": "best"}, "`mode` must be"),
+        ({"metric": "error", "mode": "max"}, "Lower is better"),
+    ],
+)
+def test_bad_input_is_named(options, message):
+    members, y = noisy_probabilities()
+    with pytest.raises(ValueError, match=message):
+        ks.select_members(*replay(members), y, **options)
