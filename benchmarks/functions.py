@@ -5,6 +5,7 @@ five members. These are MLPs of 43,000 weights, so that the package's own work s
 """
 
 import argparse
+import functools
 import gc
 import subprocess
 import sys
@@ -61,6 +62,33 @@ def data(count):
     ), y
 
 
+def metrics_and_intervals(ensemble, x, y, folder, quiet):
+    f1, newest = keras.metrics.F1Score("macro"), ensemble.members[-1]
+    data = {"x": x, "y": y, **quiet}
+    yield (
+        "`report`, with `model` and F1",
+        lambda: ks.report(ensemble, **data, model=newest, metrics=[f1]),
+    )
+    yield "`select_members`, by F1", lambda: ks.select_members(ensemble, **data, metric=f1)
+    values = ks.SnapshotEnsemble(
+        [keras.Model(m.inputs[0], m.outputs[0][:, :1]) for m in ensemble.members],
+        output_kinds="values",
+    )
+    amounts = np.exp(x[:, 0]) * x[:, 1]
+    for name, own, labels in ("sets", ensemble, y), ("intervals", values, amounts):
+        make = functools.partial(ks.conformalize, own, x, labels, **quiet)
+        yield f"`conformalize`, for {name}", make
+        model, path = make(), folder / f"{name}.keras"
+        yield f"`predict` with {name}", lambda m=model: m.predict(x, **quiet)
+        yield f"`save` with {name}", lambda m=model, p=path: m.save(p)
+        yield f"loading with {name}", lambda p=path: keras.saving.load_model(p)
+        if keras.backend.backend() == "tensorflow":
+            yield (
+                f"`export` with {name}",
+                lambda m=model, n=name: m.export(folder / n, verbose=False),
+            )
+
+
 def tasks(count, folder):
     """Yield each task's name and function. Later ones use what earlier ones have made."""
     (x, y), training = data(count), data(5 * count)
@@ -92,10 +120,13 @@ def tasks(count, folder):
         yield "`export`", lambda: ensemble.export(folder / "served", verbose=False)
     for function in (ks.report, ks.select_members, ks.calibrate, ks.build_cascade):
         yield f"`{function.__name__}`", lambda own=function: own(ensemble, x, y, **quiet)
+    yield from metrics_and_intervals(ensemble, x, y, folder, quiet)
     cascade = ks.build_cascade(ensemble, *data(2000), **quiet)
     yield "a cascade's `predict`", lambda: cascade.predict(x, **quiet)
     yield "`count_members`", lambda: cascade.count_members(x, **quiet)
     yield "`distill`, one epoch", lambda: ks.distill(ensemble, *training, epochs=1, **quiet)
+    yield "`distill`, ten epochs", lambda: ks.distill(ensemble, *training, **quiet)
+    yield "plain `fit`, ten epochs", lambda: compiled().fit(*training, epochs=10, **quiet)
     newest = ks.SnapshotEnsemble(ensemble.members[-2:])
     yield "`average_weights`", lambda: ks.average_weights(newest, training[0], **quiet)
 

@@ -15,6 +15,7 @@ import numpy as np
 import keras_snapshot as ks
 
 JOBS = ("minilm_lora", "minilm_full", "resnet18")
+BATCH_SIZE = 32
 
 
 def read(path):
@@ -48,17 +49,24 @@ def build(job, num_classes, side):
     return model
 
 
-def train(options, data, run):
+def shuffled(rows):
+    """A KerasHub task does not shuffle arrays."""
     import tensorflow as tf
 
+    options = tf.data.Options()
+    options.autotune.enabled = False  # Its thread can keep the end of each epoch waiting.
+    dataset = tf.data.Dataset.from_tensor_slices(rows).shuffle(len(rows[0]))
+    return dataset.batch(BATCH_SIZE).with_options(options)
+
+
+def train(options, data, run):
     keras.utils.set_random_seed(options.seed)
     model = build(options.job, int(data["train"][1].max()) + 1, options.side)
     model.compile(keras.optimizers.Adam(options.rate))
-    rows = tf.data.Dataset.from_tensor_slices(data["train"])
-    batches = rows.shuffle(len(rows)).batch(32)
+    batches = shuffled(data["train"])
     how = {
         "validation_data": data["val"],
-        "validation_batch_size": 32,
+        "validation_batch_size": BATCH_SIZE,
         "shuffle": False,
         "verbose": 2,
     }
@@ -67,7 +75,7 @@ def train(options, data, run):
 
 
 def scores(model, x, y):
-    logits = model.predict(x, batch_size=32, verbose=0)
+    logits = model.predict(x, batch_size=BATCH_SIZE, verbose=0)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)(y, logits)
     return f"{100 * np.mean(logits.argmax(axis=1) != y):.2f}", f"{float(loss):.4f}"
 

@@ -12,10 +12,9 @@ from pathlib import Path
 import keras
 
 import keras_snapshot as ks
-from benchmarks.pretrained_quality import add_rows, build, read, scores
+from benchmarks.pretrained_quality import BATCH_SIZE, add_rows, build, read, scores, shuffled
 
 ROUNDS = 3
-BATCH_SIZE = 32
 
 
 def trial(options, data, folder):
@@ -30,7 +29,14 @@ def trial(options, data, folder):
         steps = epochs * math.ceil(len(x) / BATCH_SIZE)
         schedule = keras.optimizers.schedules.CosineDecay(options.rate, steps)
         model.compile(keras.optimizers.Adam(schedule))
-        model.fit(x, y, BATCH_SIZE, epochs=epochs, verbose=2, callbacks=list(callbacks), **how)
+        model.fit(
+            shuffled((x, y)),
+            epochs=epochs,
+            shuffle=False,
+            verbose=2,
+            callbacks=list(callbacks),
+            **how,
+        )
         return model
 
     keras.utils.set_random_seed(options.seed)
@@ -51,7 +57,13 @@ def trial(options, data, folder):
             members.append(tuned(start(members[-1]), options.epochs))
         yield way, ks.SnapshotEnsemble(members)
     best = ks.EnsembleCheckpoint(folder, max_members=ROUNDS)
-    tuned(None, ROUNDS * options.epochs, best, validation_data=held_out)
+    tuned(
+        None,
+        ROUNDS * options.epochs,
+        best,
+        validation_data=held_out,
+        validation_batch_size=BATCH_SIZE,
+    )
     yield "one long run", ks.SnapshotEnsemble.from_directory(folder)
 
 
@@ -59,8 +71,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="an .npz with x_ and y_ for each split")
     parser.add_argument("--csv", type=Path, required=True, help="to add the rows to")
-    parser.add_argument("--rate", type=float, default=1e-3)
-    parser.add_argument("--epochs", type=int, default=3, help="of a round")
+    parser.add_argument("--rate", type=float, default=2e-3, help="at the start of a round")
+    parser.add_argument("--epochs", type=int, default=4, help="of a round")
     parser.add_argument("--side", type=int, default=64, help="of an image, in pixels")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

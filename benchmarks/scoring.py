@@ -56,6 +56,8 @@ def main(options):
     if options.report_only:
         return
     calibrated = measure("calibrate", lambda: ks.calibrate(ensemble, **data), own_bytes)
+    for function in ks.conformalize, ks.build_cascade:
+        measure(function.__name__, lambda own=function: own(ensemble, **data), own_bytes)
     for title, subject, metric in (
         ("select_members", ensemble, None),
         ("select_members, by error", ensemble, "error"),

@@ -16,7 +16,7 @@ ROWS = [
     "scoring",
     "schedules store",
     "callbacks ensemble momentum",
-    "analysis tuning",
+    "analysis tuning mlflow_loader",
 ]
 LEVELS = {room: level for level, row in enumerate(ROWS) for room in row.split()}
 

@@ -1,6 +1,6 @@
-"""Regression with bands, on scikit-learn's diabetes data (Efron et al., 2004).
+"""Regression with intervals, on scikit-learn's diabetes data (Efron et al., 2004).
 
-The members' spread is the model's doubt alone, so a band adds the noise seen on validation data.
+The members' `spread` is no interval, so `conformalize` fits one to data that training has not seen.
 """
 
 import keras
@@ -16,7 +16,7 @@ def main():
     options = parse_options("regression", __doc__, epochs=50)
     keras.utils.set_random_seed(0)
     x, y = (part.astype("float32") for part in load_diabetes(return_X_y=True))
-    train, validation, test = ((x[rows], y[rows]) for rows in np.s_[:260, 260:340, 340:])
+    train, held_out, test = ((x[rows], y[rows]) for rows in np.s_[:260, 260:340, 340:])
 
     normalize = layers.Normalization()
     normalize.adapt(train[0])
@@ -28,11 +28,13 @@ def main():
     model.fit(*train, epochs=options.epochs, callbacks=[snapshots], verbose=0)
 
     ensemble = ks.SnapshotEnsemble.from_directory(options.out / "run")
-    noise = ensemble.evaluate(*validation, verbose=0, return_dict=True)["loss"]
-    answer = served(ensemble.with_uncertainty(), options.out, patient=test[0])
-    half_width = 1.96 * np.sqrt(answer["spread"][:, 0] ** 2 + noise)
-    inside = abs(answer["progress"][:, 0] - test[1]) < half_width
-    print(f"Served coverage {inside.mean():.3f} for 95% bands of ±{half_width.mean():.0f}")
+    intervals = ks.conformalize(ensemble, *held_out, coverage=0.95)
+    answer = served(intervals, options.out, patient=test[0])
+    lower, upper = answer["lower"][:, 0], answer["upper"][:, 0]
+    inside = (lower <= test[1]) & (test[1] <= upper)
+    print(
+        f"Served coverage {inside.mean():.3f} for 95% intervals, {np.mean(upper - lower):.0f} wide"
+    )
 
 
 if __name__ == "__main__":

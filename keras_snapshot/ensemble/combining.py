@@ -49,7 +49,7 @@ def as_logits(value: Any, output: Output) -> Any:
 
 def log_probabilities(value: Any, output: Output, temperature: float = 1.0) -> Any:
     """Of an output that has classes: with those last, and two of them for a sigmoid."""
-    logits = finite(as_logits(value, output)) / temperature
+    logits = as_logits(finite(value) if output.is_logits else value, output) / temperature
     if output.is_sigmoid:
         logs = ops.log_sigmoid(ops.stack([-logits, logits], axis=-1))
     else:

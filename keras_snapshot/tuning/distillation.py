@@ -43,6 +43,7 @@ from keras_snapshot.utils.batches import Batch, rows_in
 _PACKED = "inputs of the student"
 _PEAK_RATE = 1e-3
 _MAX_STORED_BYTES = 2**30
+_TABLE_BATCH, _TABLE_WEIGHTS = 1024, 2**20
 
 _LEAST_ROWS = 8
 
@@ -113,7 +114,8 @@ def distill(
     is_stored = batches.are_arrays(x) and size <= _MAX_STORED_BYTES
     packed = {_PACKED: x}
     if is_stored:  # The teacher would give the same at every epoch.
-        packed["soft"] = keras.tree.flatten(teacher.predict(x, batch_size, verbose=0))
+        rows = _TABLE_BATCH if _is_small(ensemble.core.newest) else batch_size
+        packed["soft"] = keras.tree.flatten(teacher.predict(x, rows, verbose=0))
         _refuse_nan(packed["soft"])
     if y is None and sample_weight is not None:  # Keras takes no weights without labels.
         packed["weights"], sample_weight = sample_weight, None
@@ -141,6 +143,18 @@ def distill(
             verbose=verbose,
         )
     return networks.as_drop_in(student, ensemble, known)
+
+
+def _is_small(model: keras.Model) -> bool:
+    """Whether it is a small network on a table, whose time goes mostly on each call."""
+    graph = layer_utils.graph_of(model)
+    return (
+        graph is not None
+        and model.count_params() <= _TABLE_WEIGHTS
+        and all(one.shape[0] is None and one.ndim == 2 for one in graph.inputs)
+        and all(keras.backend.is_float_dtype(one.dtype) for one in graph.inputs)
+        and all(len(one.shape) <= 2 for one in graph.outputs)
+    )
 
 
 def _refuse_nan(outputs: list[Any]) -> None:

@@ -48,7 +48,8 @@ def test_a_model_that_is_passed_is_the_rival():
     assert (gain["low"], gain["high"]) == pytest.approx(expected, rel=1e-4)
     assert found["verdict"].startswith(
         f"The ensemble is better than your model: log loss is "
-        f"{1 - ours.mean() / theirs.mean():.1%} lower ({ours.mean():.4f} against {theirs.mean():.4f})"
+        f"{1 - ours.mean() / theirs.mean():.1%} lower ({ours.mean():.4f} "
+        f"against {theirs.mean():.4f})"
     )
     assert re.search(
         "worse than your model.*Keep", verdict(ensemble, x, y, model=everyone.members[3])

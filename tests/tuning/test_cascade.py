@@ -1,5 +1,7 @@
 """A cascade stops where its thresholds say, saves real work, and keeps to its tolerance."""
 
+import tracemalloc
+
 import keras
 import numpy as np
 import pytest
@@ -249,3 +251,16 @@ def test_a_row_stops_once_no_member_could_overturn_it():
     x = blobs(2000)[0]
     classes = (one.predict(x, 500, verbose=0).argmax(axis=1) for one in (cascade, ensemble))
     np.testing.assert_array_equal(*classes)
+
+
+def test_fitting_takes_little_more_memory_than_the_predictions_that_it_holds():
+    values, y = noisy_probabilities((100,), classes=200, noise=(1,) * 5)
+    part = Predictions(
+        Output("", "softmax"), values[:, :, None], np.eye(200)[y, None], np.ones((100, 1))
+    )
+    fit_stages([part], [0.2] * 5, 0.05)
+    tracemalloc.start()
+    fit_stages([part] * 40, [0.2] * 5, 0.05)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.5 * 40 * values.nbytes

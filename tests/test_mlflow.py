@@ -1,0 +1,37 @@
+"""The manual's way to log an ensemble gives one that loads in a new process."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+import keras_snapshot as ks
+from tests.helpers import ROOT, assert_close, blobs, classifier, python
+
+LOAD = """
+import json, sys, mlflow, numpy, pandas
+x = numpy.load("x.npy")
+model = mlflow.pyfunc.load_model(sys.argv[1])
+found = [model.predict(x), model.predict(pandas.DataFrame(x)), model.get_raw_model().predict(x, verbose=0)]
+print(json.dumps(numpy.array(found).tolist()))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.backends("jax")
+@pytest.mark.filterwarnings("ignore::UserWarning:mlflow", "ignore:.*Any type hint")
+def test_a_logged_ensemble_loads_where_nothing_has_imported_the_package(tmp_path, monkeypatch):
+    pytest.importorskip("mlflow")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    members, (x, _) = [classifier(), classifier()], blobs()
+    names = {"ensemble": ks.SnapshotEnsemble(members)}
+    section = (ROOT / "docs/ensemble.md").read_text().partition("## Log to MLflow")[2]
+    exec(re.search(r"```py\n(.*?)```", section, re.DOTALL)[1], names)
+    np.save("x.npy", x)
+    found = json.loads(python("-c", LOAD, names["logged"].model_uri).splitlines()[-1])
+    expected = np.mean([one.predict(x, verbose=0) for one in members], axis=0)
+    assert_close(np.array(found), np.array([expected] * 3))
