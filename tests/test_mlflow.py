@@ -13,7 +13,7 @@ LOAD = """
 import json, sys, mlflow, numpy, pandas
 x = numpy.load("x.npy")
 model = mlflow.pyfunc.load_model(sys.argv[1])
-found = [model.predict(x), model.predict(pandas.DataFrame(x)), model.get_raw_model().predict(x, verbose=0)]
+found = [model.predict(x), model.predict(pandas.DataFrame(x)), model.get_raw_model()(x)]
 print(json.dumps(numpy.array(found).tolist()))
 """
 

@@ -16,6 +16,7 @@ from tests.ensemble.test_execution import convnet, transformer
 from tests.ensemble.test_trunk import calls_of, transfer
 from tests.ensemble.zoo import CASES, PIXELS, TOKENS, X, sequential
 from tests.helpers import CAN_EXPORT, assert_close, blobs, classifier, train
+from tests.replay import noisy_probabilities
 
 
 def by_definition(probabilities, shares, order, thresholds):
