@@ -18,6 +18,7 @@ nav:
   - Use:
       - ensemble.md
       - tuning.md
+      - conformal.md
       - report.md
       - serving.md
   - Measured:

@@ -183,7 +183,7 @@ def ensemble_size(ax: Any, figures: dict[str, Any], metric: str) -> None:
     if metric in figures["gain"]:
         best = min(row[metric] for row in figures["members"])
         ax.axhline(best, color="gray", linestyle="--", label="Best member")
-        _noise(ax, sizes, values, figures["last_margins"][metric], "the best member")
+        _noise(ax, sizes, values, figures["last_margins"][metric], "best member")
     if "model" in figures:
         ax.axhline(figures["model"][metric], color="C1", linestyle=":", label="Your model")
     shares = figures["member_weights"]
@@ -191,8 +191,7 @@ def ensemble_size(ax: Any, figures: dict[str, Any], metric: str) -> None:
         ax.plot(np.count_nonzero(shares), figures["ensemble"][metric], label="Ensemble", **_MARK)
     ax.set_xlabel("Members, m")
     ax.locator_params(axis="x", integer=True)
-    _score_axis(ax, metric)
-    ax.legend()
+    _score_axis(ax, metric, has_noise=metric in figures["gain"])
 
 
 def reliability(ax: Any, figures: dict[str, Any]) -> None:
@@ -210,7 +209,7 @@ def reliability(ax: Any, figures: dict[str, Any]) -> None:
         areas = 6 + 300 * np.array(curve["share"])  # A bin with few samples says little.
         ax.scatter(curve["confidence"], curve["accuracy"], areas, color=line.get_color())
     ax.set(xlabel="Confidence", ylabel=f"Accuracy, with its {CONFIDENCE:.0%} interval")
-    ax.legend(loc="upper left")
+    ax.legend(loc="lower right", fontsize="small")
 
 
 def line(ax: Any, ends: list[str], positions: Array, scores: PairedMeans, metric: str) -> None:
@@ -220,19 +219,21 @@ def line(ax: Any, ends: list[str], positions: Array, scores: PairedMeans, metric
     margins = [scores.margin(index, lower) for index in range(len(positions))]
     _noise(ax, positions, values, margins, ends[lower])
     ax.set_xlabel("Share of the way between the members' weights")
-    _score_axis(ax, metric)
-    ax.legend()
+    _score_axis(ax, metric, has_noise=True)
 
 
 def _noise(ax: Any, places: Any, values: Any, margins: list[float | None], rival: str) -> None:
     """A bar that crosses the dashed line of `rival` is within noise of it."""
-    label, half = f"{CONFIDENCE:.0%} interval, against {rival}", np.array(margins, float)
+    label, half = f"{CONFIDENCE:.0%} interval vs {rival}", np.array(margins, float)
     ax.vlines(places, values - half, values + half, color="C0", alpha=0.3, linewidth=6, label=label)
 
 
-def _score_axis(ax: Any, metric: str) -> None:
+def _score_axis(ax: Any, metric: str, has_noise: bool) -> None:
     from matplotlib import ticker
 
-    ax.set_ylabel(title(metric), parse_math=False)
+    ax.set_ylabel(title(metric) + ("" if has_noise else ", with unknown noise"), parse_math=False)
+    low, high = ax.get_ylim()
+    ax.set_ylim(low, high + 0.3 * (high - low))  # Room for the legend.
+    ax.legend(loc="upper center", ncols=2, fontsize="small")
     if metric in PERCENTAGES:
         ax.yaxis.set_major_formatter(ticker.PercentFormatter(xmax=1))
