@@ -22,7 +22,7 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     x, y = blobs(64)
     names = {"model": classifier(), "build_model": classifier}
-    names.update(x_train=x, y_train=y, x_test=x, y_test=y)
+    names.update(x_train=x, y_train=y, x_test=x, y_test=y, x_held_out=x, y_held_out=y)
     # Some wrong labels, since no temperature fits data without errors.
     names.update(x_val=x, y_val=np.where(np.arange(64) % 8, y, (y + 1) % 3))
     for block in blocks:
