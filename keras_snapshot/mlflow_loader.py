@@ -3,6 +3,9 @@
 from typing import Any
 
 import keras
+import numpy as np
+
+from keras_snapshot.utils.input_specs import map_inputs
 
 
 class _Predictor:
@@ -13,6 +16,12 @@ class _Predictor:
         return self._model
 
     def predict(self, model_input: Any) -> Any:
+        """A data frame may have a column for each named input."""
+        inputs = getattr(self._model, "core", None) and self._model.serving_inputs()
+        columns = list(getattr(model_input, "columns", ()))
+        if columns and inputs and {one.name for one in keras.tree.flatten(inputs)} <= set(columns):
+            frame = model_input
+            model_input = map_inputs(lambda one: np.stack(frame[one.name].tolist()), inputs)
         return self._model.predict(model_input, verbose=0)
 
 

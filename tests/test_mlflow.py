@@ -3,10 +3,13 @@
 import json
 import re
 
+import keras
 import numpy as np
+import pandas as pd
 import pytest
 
 import keras_snapshot as ks
+from keras_snapshot.mlflow_loader import _load_pyfunc
 from tests.helpers import ROOT, assert_close, blobs, classifier, python
 
 LOAD = """
@@ -35,3 +38,11 @@ def test_a_logged_ensemble_loads_where_nothing_has_imported_the_package(tmp_path
     found = json.loads(python("-c", LOAD, names["logged"].model_uri).splitlines()[-1])
     expected = np.mean([one.predict(x, verbose=0) for one in members], axis=0)
     assert_close(np.array(found), np.array([expected] * 3))
+
+
+def test_a_data_frame_may_have_a_column_for_each_input(tmp_path):
+    inputs = {name: keras.Input((1,), name=name) for name in "ab"}
+    model = keras.Model(inputs, keras.layers.Subtract()([inputs["a"], inputs["b"]]))
+    ks.SnapshotEnsemble([model]).save(tmp_path / "e.keras")
+    frame = pd.DataFrame({"b": [1.0, 2.0], "a": [5.0, 9.0]})
+    assert _load_pyfunc(str(tmp_path / "e.keras")).predict(frame).ravel().tolist() == [4, 7]

@@ -12,7 +12,7 @@ import numpy as np
 from keras_snapshot.analysis.formatting import PERCENTAGES
 from keras_snapshot.analysis.intervals import PairedMeans
 from keras_snapshot.scoring import predictions, scores
-from keras_snapshot.scoring.metrics import Metric, OwnLoss
+from keras_snapshot.scoring.metrics import Metric, OwnLoss, give_up_loss
 from keras_snapshot.scoring.predictions import MemberOutputs, Predictions
 from keras_snapshot.scoring.signature import Output
 from keras_snapshot.utils.batches import Array
@@ -81,6 +81,9 @@ class Accumulator:
 
     def figures(self, own_member: int | None) -> dict[str, Any]:
         """See `docs/report.md`. `own_member` is the user's model, if that is a member."""
+        if self._loss and not np.isfinite(self._means["loss"].means).all():
+            give_up_loss(self._output.name, "squared_error" in self._means)
+            del self._means["loss"]
         count, rows = len(self._shares), self._rows()
         last = range(count - 1, 2 * count - 1)
         best = {  # The newest wins a tie.

@@ -104,7 +104,8 @@ def _tables(figures: dict[str, Any]) -> list[_Table]:
 def _scores(figures: dict[str, Any]) -> _Table:
     named = list(zip(figures["member_names"], figures["members"], strict=True))
     named += [(f"Last {size}", row) for size, row in enumerate(figures["last"][1:], 2)]
-    named += [("Your model", figures["model"])] if "model" in figures else []
+    if figures.get("model_name") == "your model":  # Otherwise it is one of the members.
+        named += [("Your model", figures["model"])]
     named += [("Ensemble", figures["ensemble"])]
     rows = [["", *map(title, figures["ensemble"])]]
     rows += [[own, *(shown(row[name], name) for name in row)] for own, row in named]

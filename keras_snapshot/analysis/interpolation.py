@@ -61,7 +61,7 @@ def scores_on_line(
     outputs = outputs_of_members(ensemble, batches, "plot_interpolation", output=output, run=run)
     first = next(outputs)
     outputs, found = itertools.chain([first], outputs), PairedMeans()
-    if metric in (None, "loss") and (loss := own_loss(ensemble, first, is_asked=bool(metric))):
+    if metric == "loss" and (loss := own_loss(ensemble, first, is_asked=True)):
         for chunk in chunks_of(outputs):
             found.add(*loss.by_slice(chunk, chunk.values))
         return "loss", found

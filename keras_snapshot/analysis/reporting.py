@@ -3,7 +3,7 @@
 import copy
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -11,12 +11,12 @@ import numpy as np
 
 from keras_snapshot.analysis import formatting, interpolation, plots
 from keras_snapshot.analysis.accumulators import Accumulator
+from keras_snapshot.analysis.own_model import with_model
 from keras_snapshot.analysis.verdict import verdict
 from keras_snapshot.ensemble import member_outputs
 from keras_snapshot.ensemble.member_outputs import batches_for, outputs_of_members
 from keras_snapshot.ensemble.snapshot_ensemble import SnapshotEnsemble
-from keras_snapshot.ensemble.wrappers import Stacks
-from keras_snapshot.scoring.metrics import Metric, chunks_of, of_user, without_labels
+from keras_snapshot.scoring.metrics import Metric, chunks_of, of_user, scored, without_labels
 from keras_snapshot.scoring.predictions import MemberOutputs, as_output, predictions_of
 from keras_snapshot.utils import arguments
 
@@ -42,7 +42,7 @@ def report(
         ensemble: The ensemble. Its own row has its weights and its temperature.
         x, y, sample_weight, batch_size, steps: Labelled data, as for `evaluate`.
         model: Your own model, to compare with. By default that is the member that has its
-            weights, if the run kept them, and otherwise the best member.
+            weights, or the run's last snapshot, or else the best member.
         metrics: More scores, beside the compiled metrics: Keras metrics, their names, or
             functions of `y_true` and `y_pred`. A function gets all the data as NumPy arrays.
         output: The name or index of the output to score, if there are several.
@@ -65,7 +65,7 @@ def report(
     member_outputs.check_is_ensemble(ensemble, "report")
     given = [] if metrics is None else metrics if isinstance(metrics, list | tuple) else [metrics]
     more = [of_user(one, "metrics") for one in given]
-    run = None if model is None else _with_model(ensemble, model)
+    run = None if model is None else with_model(ensemble, model)
     batches = batches_for(ensemble, x, y, sample_weight, batch_size, steps, verbose)
     outputs = outputs_of_members(ensemble, batches, "report", output=output, run=run)
     first = next(outputs)
@@ -84,36 +84,24 @@ def report(
     for part in predictions_of(with_metrics(outputs) if all_metrics or loss else outputs):
         sums.add(part)
     names = ensemble.core.names or [f"Member {i}" for i in range(len(ensemble.members))]
-    record = ensemble.core.run or {"snapshots": []}
-    cycles = [one["cycle"] for one in record["snapshots"]]
-    own = cycles.index(cycle) if (cycle := record.get("model_cycle")) in cycles else None
-    if own is not None and ensemble.views[own] is not None:
-        own = None
+    own, own_name = (None, "your model") if run else _own_member(ensemble, names)
     figures = {"member_names": list(names), **sums.figures(own)}
     if "model" in figures:
-        figures["model_name"] = "your model" if run or own is None else f"your model, {names[own]}"
+        figures["model_name"] = own_name
     return Report(ensemble, {"verdict": verdict(figures, ensemble.core.run), **figures})
 
 
-def _with_model(ensemble: SnapshotEnsemble, model: Any) -> Callable[[Any], Stacks]:
-    """What runs the members and, after them, the user's `model`."""
-    arguments.refuse_keras_2("model", model)
-    if not isinstance(model, keras.Model):
-        raise ValueError(f"`model` must be the Keras model to compare with. Received: {model!r}.")
-    alone = SnapshotEnsemble([model])
-
-    def run(inputs: Any) -> Stacks:
-        alone.core.signature_for(inputs)
-        ours, theirs = (one.core.predictor(one).on_batch(inputs) for one in (ensemble, alone))
-        shapes = [[values.shape[2:] for values, _ in own] for own in (ours, theirs)]
-        if shapes[0] != shapes[1]:
-            raise ValueError(
-                f"`model` must give outputs of the ensemble's shapes, {shapes[0]}, not {shapes[1]}."
-            )
-        pairs = zip(ours, theirs, strict=True)
-        return [(np.concatenate([values, own]), mask) for (values, mask), (own, _) in pairs]
-
-    return run
+def _own_member(ensemble: SnapshotEnsemble, names: list[str]) -> tuple[int | None, str]:
+    """The member that stands for the user's model, if one does, and what to call it."""
+    run = ensemble.core.run or {}
+    if selection := run.get("selection"):
+        cycle, what = selection.get("model_cycle"), "your model"
+    else:  # Training may have gone on, or another callback may have put other weights back.
+        cycle, what = run.get("last_cycle"), "the run's last snapshot"
+    for index, snapshot in enumerate(run.get("snapshots", ())):
+        if snapshot["cycle"] == cycle and ensemble.views[index] is None:
+            return index, f"{what}, {names[index]}"
+    return None, ""
 
 
 def _compiled(ensemble: SnapshotEnsemble, first: MemberOutputs, has_own_loss: bool) -> list[Metric]:
@@ -122,7 +110,7 @@ def _compiled(ensemble: SnapshotEnsemble, first: MemberOutputs, has_own_loss: bo
         return []
     list((without_labels(first) if has_own_loss else first).predictions())  # Checks the data.
     try:
-        found.update(None, first, as_output(first.to_mix()[0], first.output))
+        scored(found, [(first, as_output(first.to_mix()[0], first.output))])
     except ValueError as error:
         warnings.warn(f"The report leaves out the compiled metrics. {error}", stacklevel=3)
         return []
@@ -245,6 +233,7 @@ class Report:
         positions = np.linspace(0, 1, arguments.whole_number("num_points", num_points, 2, 1000))
         batches = batches_for(self._ensemble, x, y, sample_weight, batch_size, steps, verbose)
         ax = plots.axis(ax)  # Before the pass, which a missing matplotlib would waste.
+        metric = metric or ("loss" if "loss" in self._figures["gain"] else None)
         metric, scores = interpolation.scores_on_line(
             self._ensemble, ends, positions, batches, self._figures["output"], metric
         )

@@ -28,8 +28,9 @@ def verdict(figures: Figures, run: dict[str, Any] | None) -> str:
     else:
         pairs = {name: _against_best_member(figures, name) for name in names}
         bests = {figures["gain"][name]["best_member"] for name in names}
-        rival = "its best member"
+        rival = "its best member" if figures["members"][1:] else "its one member"
         rival += f", {figures['member_names'][bests.pop()]}" if len(bests) == 1 else ""
+        rival += ", uncalibrated" if figures["temperature"] != 1 else ""
     signs = {name: _sign(*pair) for name, pair in pairs.items()}
     outcome = _OUTCOMES[frozenset(signs.values()) - {0}]
     details = ", and ".join(
@@ -43,7 +44,7 @@ def verdict(figures: Figures, run: dict[str, Any] | None) -> str:
     elif recorded:
         step = "To compare it with your model on this data, pass that as `model=`."
     else:
-        step = _further_step(figures, *pairs[names[0]])
+        step = _further_step(figures, *pairs[names[0]], run)
     return f"The ensemble {outcome} {rival}: {details}{recorded}. {step}"
 
 
@@ -100,7 +101,7 @@ def _as_recorded(run: dict[str, Any] | None) -> str:
     )
 
 
-def _further_step(figures: Figures, score: float, gain: Figures) -> str:
+def _further_step(figures: Figures, score: float, gain: Figures, run: dict[str, Any] | None) -> str:
     """The advice where nothing beats the ensemble. Its loss has this `gain` over `score`."""
     has_classes = "reliability" in figures
     if has_classes and figures["temperature"] == 1 and _is_miscalibrated(figures):
@@ -112,7 +113,9 @@ def _further_step(figures: Figures, score: float, gain: Figures) -> str:
     is_one = sum(share > 0 for share in figures["member_weights"]) == 1
     signs = (_sign(*_against_best_member(figures, name)) for name in _deciding_scores(figures))
     if is_one or not any(signs):
-        return 'For members that differ more, try `EnsembleCheckpoint` with `restart="all"`.'
+        if any(one.get("round") for one in (run or {}).get("snapshots", ())):
+            return "To gain more, give the run more epochs, and so more rounds."
+        return 'To gain more, try an ensemble of `EnsembleCheckpoint` with `restart="all"`.'
     return f"To serve it for less, try `{'build_cascade' if has_classes else 'distill'}`."
 
 

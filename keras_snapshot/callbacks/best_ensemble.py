@@ -87,6 +87,7 @@ class BestEnsemble:
         self._earlier: Mixture | None = None
         self._listed: list[Candidate] = []
         self._listed_score: Score | None = None
+        self._own_number: int | None = None  # Of the model's weights, once `fit` has ended.
         self._considered = 0  # The newest candidate at the last choice.
         self._saving, self._choosing = Allowance(1.0, 0.01), Allowance(0.5, 0.01)
 
@@ -199,6 +200,7 @@ class BestEnsemble:
     def finish(self, place: Place, num_windows: int) -> None:
         """Make the final choice, for which at most `num_windows` windows are run."""
         own = self._own(place)
+        self._own_number = own.number
         if best := self.pool.best:
             if not self._keeps_single:  # Restarts have run them all already.
                 self.pool.thin(num_windows)
@@ -211,7 +213,7 @@ class BestEnsemble:
             if _is_finite(own):
                 self._choose_cautiously(own)
         elif self._last_score or not _is_finite(own):  # An earlier fit's choice stands.
-            selection = dataclasses.replace(self._selection, model_score=None)
+            selection = dataclasses.replace(self._selection, model_score=None, model_cycle=None)
             self._writer.list_only(self._manifest.snapshots, selection)
 
     @property
@@ -323,7 +325,8 @@ class BestEnsemble:
     ) -> None:
         values = self._monitor.value(score), self._monitor.value(model_score)
         name = self._monitor.name if score else None
-        self._write(mixture, Selection(name, *values, dict(mixture.temperatures)), more, spare)
+        selection = Selection(name, *values, dict(mixture.temperatures), self._own_number)
+        self._write(mixture, selection, more, spare)
         self._listed_score = score
 
     def _write(

@@ -60,7 +60,7 @@ def on_host(value: Any) -> Any:
     return array if array.flags.owndata and array is not value else array.copy()
 
 
-def rows_of(nest: Any, rows: int | slice) -> Any:
+def rows_of(nest: Any, rows: Any) -> Any:
     return keras.tree.map_structure(lambda leaf: None if leaf is None else leaf[rows], nest)
 
 

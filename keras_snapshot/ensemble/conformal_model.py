@@ -16,7 +16,7 @@ from keras_snapshot.scoring.signature import Output, Signature
 from keras_snapshot.scoring.widths import Scale
 
 # A sample whose score is the threshold itself must not fall out by rounding in single precision.
-_ROUNDING = 1e-6
+_ROUNDING = 2.0**-22
 
 
 @keras.saving.register_keras_serializable("keras_snapshot")
@@ -68,7 +68,7 @@ class ConformalModel(WithMeasures):
         half_width = ops.convert_to_tensor(self._thresholds, mean.dtype)
         if any(one.of_members or one.of_inputs for one in self._scales):
             half_width = half_width * self._scale(mean, spread_of(values, shares), inputs)
-        half_width = half_width + _ROUNDING * (half_width + ops.abs(mean))
+        half_width = half_width + _ROUNDING * (8 * half_width + ops.abs(mean))
         return {"lower": mean - half_width, "upper": mean + half_width}
 
     def _scale(self, mean: Any, spread: Any, inputs: Any) -> Any:
@@ -84,7 +84,7 @@ class ConformalModel(WithMeasures):
         log_shares = combining.by_member(list(map(math.log, shares)), each, each.dtype)
         logs = ops.logsumexp(each + log_shares, axis=0) / self.core.temperature_of(output)
         logs = ops.log_softmax(logs, axis=-1)
-        limits = self._thresholds + 10 * _ROUNDING * (1 + self._thresholds)
+        limits = self._thresholds + 40 * _ROUNDING * (1 + self._thresholds)
         limits = ops.convert_to_tensor(limits if len(limits) > 1 else limits[0], logs.dtype)
         # Put so that NaN gives every class, and not none.
         is_in = ~((-logs > limits) & (logs < ops.max(logs, axis=-1, keepdims=True)))
@@ -100,6 +100,7 @@ def table_of(inputs: Any, known: Signature, names: Sequence[str], ops: ModuleTyp
     for index, spec in enumerate(specs):
         if spec.name in names:
             tensor = labels.of_output("inputs", inputs, [one.name for one in specs], index)
+            tensor = tensor if ops is np else ops.convert_to_tensor(tensor, sparse=False)
             tensor = ops.reshape(
                 ops.array(tensor, dtype="float32"), (-1, math.prod(spec.shape[1:]))
             )

@@ -240,7 +240,7 @@ class LoadedRun:
             "earlier_plans": list(map(vars, run.earlier_plans)),
             "snapshots": [vars(one) for one in run.snapshots if one.file in self.members],
             "selection": run.selection and vars(run.selection),
-            "model_cycle": run.model_snapshot and run.model_snapshot.cycle,
+            "last_cycle": max((one.cycle for one in run.snapshots), default=None),
         }
 
 

@@ -51,7 +51,9 @@ class ByMetric:
     def __init__(
         self, batches: Iterable[MemberOutputs], metric: Metric, name: str | None, sign: int
     ) -> None:
-        self.batches = predictions.held(metrics.chunks_of(batches))
+        by_shape = sorted(predictions.held(batches), key=lambda one: one.values.shape[2:])
+        self.batches = list(metrics.chunks_of(by_shape))
+        del by_shape
         for _ in predictions_of(map(metrics.without_labels, self.batches)):
             pass  # Which names what is wrong with the data.
         self._metric, self._name = metric, name
@@ -66,8 +68,11 @@ class ByMetric:
             columns[:] = chunk.to_mix().reshape(count, -1)
         self._sign = sign or self._found_sign()
 
+    def is_finite(self, shares: Sequence[float]) -> bool:
+        return math.isfinite(self._score(np.array(shares) @ self._rows))
+
     def shares(self, current: Sequence[float]) -> Array:
-        if not math.isfinite(self._score(np.array(current) @ self._rows)):
+        if not self.is_finite(current):
             raise ValueError(
                 f"The metric '{self._name}' is not finite for the ensemble on this data. Check "
                 "that it suits the output, and that the data has every class."

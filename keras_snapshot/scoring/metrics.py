@@ -5,16 +5,18 @@ outside them, so one metric can follow many mixtures through the data, and is le
 """
 
 import contextlib
+import copy
 import dataclasses
 import inspect
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import keras
 import numpy as np
 
-from keras_snapshot.compat import layer_utils
+from keras_snapshot.compat import layer_utils, origins
 from keras_snapshot.compat.evaluation import on_host, rows_of
 from keras_snapshot.scoring import labels, predictions
 from keras_snapshot.scoring.passes import joined
@@ -22,7 +24,7 @@ from keras_snapshot.scoring.predictions import MemberOutputs
 from keras_snapshot.utils.batches import Array
 
 _CHUNK_VALUES = 2**20
-_SLICES = 32
+_SLICES, _LEAST_ROWS = 32, 16
 
 
 class Metric(Protocol):
@@ -54,7 +56,7 @@ def chunks_of(batches: Iterable[MemberOutputs]) -> Iterator[MemberOutputs]:
 def of_user(metric: Any, argument: str) -> Metric:
     """A Keras metric, its name, or a function, as a user passed it in `argument`."""
     if isinstance(metric, keras.Metric | str):
-        return KerasMetrics(weighted_metrics=[metric], adapts_labels=True)
+        return PassedMetric(metric)
     if callable(metric) and not inspect.isclass(metric):
         return FunctionMetric(metric)
     raise ValueError(
@@ -72,20 +74,14 @@ def scored(metric: Metric, pairs: Iterable[tuple[MemberOutputs, Array]]) -> dict
 
 
 class KerasMetrics:
-    """What `compile` takes under these two names, for one output.
+    """What `compile` takes under these two names, for one output."""
 
-    If it `adapts_labels`, a metric that refuses class numbers gets them in the output's shape.
-    """
-
-    def __init__(
-        self, metrics: Any = None, weighted_metrics: Any = None, adapts_labels: bool = False
-    ) -> None:
+    def __init__(self, metrics: Any = None, weighted_metrics: Any = None) -> None:
         self._arguments = {"metrics": metrics, "weighted_metrics": weighted_metrics}
-        self._adapts_labels, self._takes_targets = adapts_labels, False
         self._model: keras.Model | None = None
 
     def update(self, state: Any, chunk: MemberOutputs, y_pred: Array) -> Any:
-        model = self._model or self._built(chunk, y_pred)
+        self._model = model = self._model or self._built(chunk, y_pred)
         with self._holding(model, state):
             model.compute_metrics(None, *self._data(chunk, y_pred))
             return [one.numpy() for one in model.metrics_variables]
@@ -95,34 +91,30 @@ class KerasMetrics:
         with self._holding(self._model, state):
             found = self._model.get_metrics_result()
             found.pop("loss", None)  # Every compiled model tracks one.
-            # F1 has a value for each class.
-            return {name: float(np.mean(on_host(value))) for name, value in found.items()}
+            # A metric may give a dict, and F1 has a value for each class.
+            pairs = (pair for k, v in found.items() for pair in _entries(k, v))
+            return {name: float(np.mean(on_host(value))) for name, value in pairs}
 
     def _built(self, chunk: MemberOutputs, y_pred: Array) -> keras.Model:
         model = _compiled(**self._arguments)
+        # Not as many rows as classes, with which labels of the wrong form would be broadcast.
+        rows = np.arange(2 if y_pred.shape[chunk.output.axis] == 3 else 3) % len(y_pred)
+        few = dataclasses.replace(chunk, values=chunk.values[:, rows])
+        for name in ("labels", "weights", "mask"):
+            few = dataclasses.replace(few, **{name: rows_of(getattr(chunk, name), rows)})
         try:
             with self._holding(model, None):
-                model.compute_metrics(None, *self._data(chunk, y_pred))
+                model.compute_metrics(None, *self._data(few, y_pred[rows]))
         except Exception as error:
-            if self._adapts_labels and not self._takes_targets and chunk.labels_fit:
-                self._takes_targets = True
-                return self._built(chunk, y_pred)
             given = filter(None, keras.tree.flatten(self._arguments))
             raise ValueError(
                 f"Keras cannot apply {[getattr(one, 'name', one) for one in given]} to the output "
                 f"'{chunk.output.name}' and its labels: {error}"
             ) from error
-        self._model = model
         return model
 
     def _data(self, chunk: MemberOutputs, y_pred: Array) -> tuple[Any, ...]:
-        y, output = chunk.labels, chunk.output
-        assert y is not None
-        if self._takes_targets:
-            y = predictions.as_output(chunk.targets(), output, as_logits=False)
-        elif self._adapts_labels and y.shape[1:] == (1,) and y_pred.shape[1:] != (1,):
-            y = y[:, 0]  # A column of class numbers would be broadcast over the classes.
-        return _tensors(y, y_pred, chunk.weights, chunk.mask)
+        return _tensors(chunk.labels, y_pred, chunk.weights, chunk.mask)
 
     @contextlib.contextmanager
     def _holding(self, model: keras.Model, state: Any) -> Iterator[None]:
@@ -141,6 +133,46 @@ class KerasMetrics:
                 variable.assign(value)
 
 
+class PassedMetric(KerasMetrics):
+    """A Keras metric that was not compiled with the model, so may need other forms than it has.
+
+    Keras's own get probabilities unless they are set up for logits, and one-hot labels unless they
+    refuse those. A user's own gets the data as it is, unless it refuses that.
+    """
+
+    def __init__(self, metric: keras.Metric | str) -> None:
+        super().__init__(weighted_metrics=[metric])
+        self._is_stock = isinstance(metric, str) or (
+            origins.is_stock(type(metric)) and type(metric) is not keras.metrics.MeanMetricWrapper
+        )
+        config = metric.get_config() if self._is_stock and not isinstance(metric, str) else {}
+        limits = keras.tree.flatten([config.get("threshold"), config.get("thresholds")])
+        self._takes_logits = bool(config.get("from_logits")) or limits in ([0, None], [None, 0])
+        self._takes_targets = False
+
+    def _built(self, chunk: MemberOutputs, y_pred: Array) -> keras.Model:
+        self._takes_targets = self._is_stock and chunk.output.has_classes
+        try:
+            return super()._built(chunk, y_pred)
+        except ValueError:
+            if not chunk.labels_fit:
+                raise
+        self._takes_targets = not self._takes_targets
+        return super()._built(chunk, y_pred)
+
+    def _data(self, chunk: MemberOutputs, y_pred: Array) -> tuple[Any, ...]:
+        y, weights, output = chunk.labels, chunk.weights, chunk.output
+        if self._is_stock and output.has_classes and output.is_logits != self._takes_logits:
+            mean = predictions.probabilities_of(y_pred[None], output)[0]
+            y_pred = predictions.as_output(mean, output, self._takes_logits)
+        if self._takes_targets:
+            targets, by_place = chunk.targets
+            y = predictions.as_output(targets, output, as_logits=False)
+            if output.has_classes and not output.is_sigmoid:  # They are 0 for a blank label.
+                weights = by_place
+        return _tensors(y, y_pred, weights, chunk.mask)
+
+
 class FunctionMetric:
     """A function of NumPy arrays. It is called once on all the data, as an AUC must be."""
 
@@ -153,7 +185,10 @@ class FunctionMetric:
         weights, (parts, size) = chunk.weights, state or (list[Any](), 0)
         if chunk.mask is not None:
             weights = labels.weights_of(weights, chunk.mask.shape) * chunk.mask
-        parts.append((chunk.labels, y_pred, weights))
+        y = chunk.labels
+        if y is not None and labels.have_shape(y, y_pred.shape):
+            y = y.reshape(y_pred.shape)  # Or a row of labels would be broadcast against a column.
+        parts.append((y, y_pred, weights))
         predictions.check_held(size := size + len(chunk.values) * 2 * y_pred.nbytes)
         return parts, size
 
@@ -183,32 +218,32 @@ class FunctionMetric:
 
 
 class OwnLoss:
-    """An output's compiled loss, without penalties."""
+    """The mean of an output's compiled loss, without penalties."""
 
     def __init__(self, loss: Any) -> None:
+        if isinstance(loss, keras.Loss) and loss.reduction in (None, "none", "sum"):
+            loss = copy.copy(loss)
+            loss.reduction = "sum_over_batch_size"
         self._model = _compiled(loss=loss)
 
     def by_slice(
         self, chunk: MemberOutputs, each: Iterable[Array], count: int = _SLICES
     ) -> tuple[Array, Array]:
-        """By prediction and slice of the rows, the loss times their number; and those numbers.
+        """By prediction and slice of the rows, the loss times the slice's size; and those sizes.
 
         A loss may give only its mean, so it takes slices to see how that varies.
         """
-        ends = np.unique(np.linspace(0, chunk.values.shape[1], count + 1).astype(int))
+        rows, mask = chunk.values.shape[1], chunk.mask
+        ends = np.linspace(0, rows, max(min(count, rows // _LEAST_ROWS), 1) + 1).astype(int)
+        slices = list(itertools.starmap(slice, itertools.pairwise(ends)))
+        sizes = np.diff(ends) if mask is None else np.array([mask[one].sum() for one in slices])
 
         def losses_of(y_pred: Array) -> Iterator[float]:
-            for pair in itertools.pairwise(ends):
-                data = rows_of((chunk.labels, y_pred, chunk.weights, chunk.mask), slice(*pair))
+            for part in slices:
+                data = rows_of((chunk.labels, y_pred, chunk.weights, mask), part)
                 yield float(on_host(self._model.compute_loss(None, *_tensors(*data))))
 
-        losses = np.array([list(losses_of(one)) for one in each])
-        if not np.isfinite(losses).all():
-            raise ValueError(
-                f"The loss of the output '{chunk.output.name}' is not finite. Check the inputs and "
-                "the labels for NaN and infinity."
-            )
-        return np.diff(ends) * losses, np.diff(ends)
+        return sizes * np.array([list(losses_of(one)) for one in each]), sizes
 
     def update(self, state: Any, chunk: MemberOutputs, y_pred: Array) -> Any:
         sums, rows = self.by_slice(chunk, [y_pred], 1)
@@ -218,9 +253,21 @@ class OwnLoss:
         return {"loss": float(state[0] / state[1])}
 
 
+def give_up_loss(name: str, labels_fit: bool) -> None:
+    """For an output whose own loss is not finite: warn if the usual scores can serve, or raise."""
+    found = f"The loss of the output '{name}' is not finite on this data"
+    if not labels_fit:
+        raise ValueError(f"{found}. Check the inputs and the labels for NaN and infinity.")
+    warnings.warn(f"{found}, so it is judged by squared error.", stacklevel=4)
+
+
 def without_labels(batch: MemberOutputs) -> MemberOutputs:
     """For the scores that need none, where only the loss understands them."""
     return batch if batch.labels_fit else dataclasses.replace(batch, labels=None)
+
+
+def _entries(name: str, result: Any) -> Iterable[tuple[str, Any]]:
+    return result.items() if isinstance(result, dict) else [(name, result)]
 
 
 def _compiled(**arguments: Any) -> keras.Model:

@@ -1,6 +1,7 @@
 """The members' outputs as plain arrays: members are the first axis, and classes the last."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -76,15 +77,20 @@ class MemberOutputs:
             return probabilities_of(self.values, self.output)
         return self.values.astype(np.float64, order="C")
 
-    def targets(self) -> Array:
-        """What a perfect model would give, in the form of one member of `to_mix`."""
+    @functools.cached_property
+    def targets(self) -> tuple[Array, Array]:
+        """What a perfect model would give, as one member of `to_mix`, and each place's weight."""
         newest = dataclasses.replace(self, values=self.values[-1:])
-        found = np.concatenate([part.targets for part in newest.predictions()])
-        return found.reshape(newest.to_mix().shape[1:])
+        parts = [(part.targets, part.weights) for part in newest.predictions()]
+        targets, weights = map(np.concatenate, zip(*parts, strict=True))
+        shape = newest.to_mix().shape[1:]
+        return targets.reshape(shape), weights.reshape(
+            shape[:-1] if self.output.has_classes else shape
+        )
 
     def ideal(self) -> Array:
         """The `targets`, with probabilities that have finite logits."""
-        return self.targets().clip(1e-9 if self.output.has_classes else -np.inf)
+        return self.targets[0].clip(1e-9 if self.output.has_classes else -np.inf)
 
     def predictions(self) -> Iterator[Predictions]:
         """The batch in parts, so that the work on it takes little more memory than it does."""

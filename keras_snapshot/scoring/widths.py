@@ -17,7 +17,8 @@ from keras_snapshot.utils.batches import Array
 _OWN_KNOTS, _INPUT_KNOTS = 6, 2
 _TAIL = 0.01
 _FLOOR = 0.3  # Of a constant half-width. Errors far under that say little about the interval.
-_POWER = 1.5  # Makes up for the floor, which flattens the fit.
+_POWERS = (1.5, 1.0, 0.5)  # The first makes up for the floor, which flattens the fit.
+_LEAST_SAVING = 0.01
 _PENALTIES = np.geomspace(1e-3, 1e2, 11)
 _STANDARD_ERRORS = 2.0
 
@@ -35,6 +36,9 @@ class Curves:
         hinges = _hinges(features, self.knots, ops)
         return ops.sum(hinges * _like(self.slopes, hinges, ops), axis=(-2, -1)) + self.offset
 
+    def times(self, factor: float) -> "Curves":
+        return Curves(self.knots, factor * self.slopes, factor * self.offset)
+
 
 @dataclasses.dataclass(frozen=True)
 class Scale:
@@ -49,7 +53,7 @@ class Scale:
             log = log + self.of_members(ops.stack([mean, spread], axis=-1), ops)
         if self.of_inputs:
             log = log + self.of_inputs(table, ops)
-        return ops.exp(_POWER * log)
+        return ops.exp(log)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -71,9 +75,21 @@ def fit_scale(errors: Array, mean: Array, spread: Array, table: Any, coverage: f
     """Each argument has a row for each prediction. `table` is `None` if no inputs are used."""
     if not (floor := _FLOOR * np.quantile(errors, coverage)):
         return Scale()
-    left = np.log(errors + floor)
-    of_members, left = _fit_curves(np.stack([mean, spread], -1), left - left.mean(), _OWN_KNOTS)
-    return Scale(of_members, None if table is None else _fit_curves(table, left, _INPUT_KNOTS)[0])
+    logs = np.log(errors + floor)
+    logs -= logs.mean()
+    of_members, left = _fit_curves(np.stack([mean, spread], -1), logs, _OWN_KNOTS)
+    of_inputs, left = (None, left) if table is None else _fit_curves(table, left, _INPUT_KNOTS)
+    # Several levels, since one quantile is noisy.
+    levels = coverage + 0.2 * min(coverage, 1 - coverage) * np.linspace(-1, 1, 9)
+
+    def width(power: float) -> float:
+        """The mean, with each row's scale fitted to the other rows."""
+        scales = np.exp(power * (logs - left))
+        return float(np.quantile(errors / scales, levels).mean() * scales.mean())
+
+    if width(power := min(_POWERS, key=width)) > (1 - _LEAST_SAVING) * width(0):
+        return Scale()
+    return Scale(*(one and one.times(power) for one in (of_members, of_inputs)))
 
 
 def _fit_curves(features: Array, targets: Array, num_knots: int) -> tuple[Curves | None, Array]:

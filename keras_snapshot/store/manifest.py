@@ -92,6 +92,7 @@ class Selection:
     score: float | None = None
     model_score: float | None = None  # That of the user's own model.
     temperatures: dict[str, float] = dataclasses.field(default_factory=dict)
+    model_cycle: int | None = None  # The number of the weights that `fit` left the model with.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,15 +147,6 @@ class Manifest:
     def members(self) -> list[Snapshot]:
         """The snapshots that its ensemble is made of."""
         return [one for one in self.snapshots if one.weight != 0]
-
-    @property
-    def model_snapshot(self) -> Snapshot | None:
-        """The one that has the weights that the user's model was left with, if one has."""
-        if self.selection is None:
-            return next(reversed(self.snapshots), None)
-        key, score = f"val_{self.selection.monitor}", self.selection.model_score
-        own = [one for one in self.members[::-1] if one.kind in ("last", "epoch", "cycle")]
-        return next((one for one in own if one.metrics.get(key) == score), None)
 
     @property
     def snapshots_of_plan(self) -> list[Snapshot]:

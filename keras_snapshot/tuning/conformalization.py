@@ -77,6 +77,12 @@ def conformalize(
     first, known = next(outputs), ensemble.core.signature
     assert known is not None
     chosen, num_units = first.output, _units(first)
+    if not first.labels_fit:
+        raise ValueError(
+            f"`conformalize` needs a label for each value of the output '{chosen.name}', whose "
+            f"shape is {first.values.shape[2:]} for a sample. For an output such as quantiles, "
+            "make an ensemble of models that give one prediction. For logits, pass `output_kinds`."
+        )
     if per_class and not chosen.has_classes:
         raise ValueError(
             f"`per_class` needs classes, but the output '{chosen.name}' has real values. Leave it "

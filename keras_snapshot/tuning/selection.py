@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -98,13 +98,16 @@ def _criterion(
     sign: int,
     reads_again: bool,
 ) -> ByScore | ByMetric:
-    batches, output = itertools.chain([first], rest), first.output
-    name = metric.removeprefix("val_") if isinstance(metric, str) else None
+    batches: Iterable[MemberOutputs] = itertools.chain([first], rest)
+    name, output = metric.removeprefix("val_") if isinstance(metric, str) else None, first.output
     is_ours = metric is None or name in ("loss", *scores.NAMES)
     if is_ours and sign < 0:
         raise ValueError('Lower is better for this `metric`, so leave mode="max" out.')
     if is_ours and name in (None, "loss") and (loss := own_loss(ensemble, first, bool(name))):
-        return ByMetric(batches, loss, None, 1)
+        if (by_loss := ByMetric(batches, loss, None, 1)).is_finite(ensemble.member_weights):
+            return by_loss
+        metrics.give_up_loss(output.name, first.labels_fit and not name)
+        batches = by_loss.batches
     if is_ours:
         return ByScore(held(batches) if reads_again else batches, scores.chosen(name, output))
     if name and (compiled := compiled_metrics(ensemble, output)):

@@ -10,7 +10,7 @@ from sklearn import metrics
 
 import keras_snapshot as ks
 from tests.helpers import fit_noisy, keeper, noisy, noisy_model
-from tests.replay import noisy_probabilities, replay
+from tests.replay import noisy_logits, noisy_probabilities, replay
 
 
 def verdict(*args, **options):
@@ -68,10 +68,33 @@ def test_late_members_that_overfit_are_not_hidden_by_a_gain_over_the_last(run):
     early, *_, late = (metrics.log_loss(y, p) for p in ensemble.predict_members(x, verbose=0))
     assert early < metrics.log_loss(y, ensemble.predict(x, verbose=0)) < late
     found = verdict(ensemble, x, y)
-    assert found.startswith("The ensemble is better than your model, snapshot-03: log loss")
+    assert found.startswith("The ensemble is better than the run's last snapshot, snapshot-03: log")
     assert (
         f"snapshot-01 alone has a lower log loss ({early:.4f}), as later members overfit" in found
     )
+
+
+def test_a_model_may_give_logits_and_have_its_outputs_in_another_order():
+    logits, y = noisy_logits(noise=(1,))
+    ensemble, x = replay(logits, "softmax_logits")
+    inputs, label = ensemble.members[0].input, ensemble.members[0].output
+    same = keras.Model(inputs, keras.layers.Softmax()(label))
+    assert verdict(ensemble, x, y, model=same).startswith("The ensemble is within noise")
+    with pytest.raises(ValueError, match="compile it with its loss"):
+        verdict(ks.SnapshotEnsemble([same]), x, y, model=ensemble.members[0])
+    other = keras.layers.Identity(name="other")(-label)
+    ensemble = ks.SnapshotEnsemble([keras.Model(inputs, [label, other])], output_kinds="values")
+    swapped = keras.Model(inputs, [other, label])
+    found = ks.report(ensemble, x, logits[0], output="label", model=swapped).to_dict()
+    assert found["model"]["squared_error"] == 0
+
+
+def test_the_member_that_is_the_users_model_is_the_rival(run):
+    model, (x, y) = noisy_model(), noisy(200, seed=2)
+    fit_noisy(model, 4, keeper(run), validation_data=None)
+    found = ks.report(ks.SnapshotEnsemble.from_directory(run), x, y).to_dict()
+    assert found["model_name"].startswith("your model, snapshot-")
+    assert found["model"]["log_loss"] == pytest.approx(model.evaluate(x, y, verbose=0), 1e-4)
 
 
 def test_a_run_that_lacks_the_users_model_quotes_its_record(run):

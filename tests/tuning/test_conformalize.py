@@ -129,6 +129,18 @@ def test_even_noise_gets_the_plain_width():
     assert_close(found, plain)
 
 
+def test_noise_that_lies_beyond_the_coverage_does_not_widen_the_intervals():
+    x = uneven(4000, seed=0)[0]
+    noise = np.random.default_rng(1).normal(size=4000) * np.where(x[:, 1] > 0.86, 20, 1)
+    ensemble, y = first_input(0.9, 1.1), x[:, 0] + noise
+    for coverage in 0.5, 0.9:
+        each = (conformal(ensemble, x, y, coverage=coverage, adaptive=one) for one in (True, False))
+        found, plain = (
+            np.mean(one["upper"] - one["lower"]) for one in (answers(m, x) for m in each)
+        )
+        assert found <= plain
+
+
 @pytest.mark.parametrize("kind", ["softmax", "softmax_logits"])
 def test_sets_cover_each_class_if_asked_and_follow_the_temperature(kind, tmp_path):
     logits, y = noisy_logits((600,))

@@ -39,17 +39,15 @@ def test_auc_and_f1_of_sigmoids(kind, units):
     members, y = noisy_probabilities((150, units), 2, scale=0.3)
     yes, y, weights, is_logits = members[..., 1], y.squeeze(), sample_weights(), "logits" in kind
     ensemble, x = replay(special.logit(yes) if is_logits else yes, kind)
-    auc = keras.metrics.AUC(2000, multi_label=units > 1, from_logits=is_logits, name="auc")
-    f1 = [] if is_logits else [keras.metrics.F1Score("macro", 0.5, name="f1")]
-    found = figures(
-        ensemble, x, y, sample_weight=weights, metrics=[auc, metrics.roc_auc_score, *f1]
-    )
+    auc = keras.metrics.AUC(2000, multi_label=units > 1, from_logits=units > 1, name="auc")
+    f1 = keras.metrics.F1Score("macro", 0.5, name="f1")
+    found = figures(ensemble, x, y, sample_weight=weights, metrics=[auc, metrics.roc_auc_score, f1])
     for row, p in (found["members"][0], yes[0]), (found["ensemble"], yes.mean(axis=0)):
         expected = metrics.roc_auc_score(y, p.squeeze(), sample_weight=weights)
         assert row["roc_auc_score"] == pytest.approx(expected)
         assert row["auc"] == pytest.approx(expected, abs=1e-3)
         how = {"average": "macro" if units > 1 else "binary", "sample_weight": weights}
-        assert not f1 or row["f1"] == pytest.approx(metrics.f1_score(y, p > 0.5, **how), 1e-5)
+        assert row["f1"] == pytest.approx(metrics.f1_score(y, p > 0.5, **how), 1e-5)
     assert not any(one.numpy().any() for one in auc.variables)
 
 
@@ -60,11 +58,40 @@ def test_a_metric_that_needs_one_hot_labels_gets_them(column):
         keras.metrics.F1Score("macro"),
         "accuracy",
         keras.metrics.Precision(top_k=1, name="top"),
+        keras.metrics.CategoricalAccuracy("dense"),
+        keras.metrics.SparseCategoricalAccuracy("sparse"),
     ]
     found = figures(*replay(members), y[:, None] if column else y, metrics=more)["last"][1]
     answers = members[1:].mean(axis=0).argmax(axis=1)
     assert found["f1_score"] == pytest.approx(metrics.f1_score(y, answers, average="macro"), 1e-5)
-    assert (found["accuracy"], found["top"]) == pytest.approx([np.mean(answers == y)] * 2)
+    for name in "accuracy", "top", "dense", "sparse":
+        assert found[name] == pytest.approx(np.mean(answers == y))
+
+
+def test_a_function_gets_labels_in_the_outputs_shape_and_a_metric_may_give_a_dict():
+    class Both(keras.metrics.MeanAbsoluteError):
+        def result(self):
+            return {"plain": super().result(), "twice": 2 * super().result()}
+
+    values, y = np.random.default_rng(0).normal(size=(2, 50, 1)), np.linspace(0, 1, 50)
+    ensemble, x = replay(values, "values")
+    ensemble.compile(metrics=[Both()])
+    found = figures(ensemble, x, y, metrics=[lambda y, p: abs(y - p).mean()])["ensemble"]
+    expected = metrics.mean_absolute_error(y, values.mean(axis=0))
+    assert (found["<lambda>"], found["twice"] / 2) == pytest.approx([expected] * 2, 1e-5)
+
+
+@pytest.mark.parametrize("reduction", ["sum", None])
+def test_a_loss_counts_by_its_mean_unless_it_is_not_finite(reduction):
+    values, y = np.random.default_rng(0).uniform(1, 2, (2, 70, 1)), np.arange(70.0) % 5
+    ensemble, x = replay(values, "values")
+    ensemble.compile(loss=keras.losses.Poisson(reduction))
+    mean = values.mean(axis=0)[:, 0]
+    expected = np.mean(mean - y * np.log(mean))
+    assert figures(ensemble, x, y)["ensemble"]["loss"] == pytest.approx(expected, 1e-5)
+    for function in ks.select_members, ks.report:
+        with pytest.warns(UserWarning, match="judged by squared error"):
+            function(ensemble, -x, y)
 
 
 def test_compiled_metrics_are_those_of_evaluate_for_the_chosen_output():
