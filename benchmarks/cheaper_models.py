@@ -33,13 +33,20 @@ def models(options, task, data):
         how = {"label_weight": share, "batch_size": tasks.BATCH_SIZE, "verbose": 0}
         yield name, ks.distill(ensemble, *data["train"], **how)
     if data["val"][1].dtype.kind != "f":
-        yield "cascade", ks.build_cascade(ensemble, *data["val"], **QUIET)
-        yield "cascade, total", ks.build_cascade(ensemble, *data["val"], per_class=False, **QUIET)
-        # The single network joins with half of the weight, so that it may be the first stage.
-        members, shares = [*ensemble.members, *single.members], [*ensemble.member_weights, 1]
-        joined = ks.calibrate(ks.SnapshotEnsemble(members, member_weights=shares), *data["val"])
-        joined.compile(loss=own.loss, metrics=["accuracy"])
-        yield "cascade, single", ks.build_cascade(joined, *data["val"], **QUIET)
+        yield from cascades(ensemble, single, data["val"]).items()
+
+
+def cascades(ensemble, single, held_out):
+    """By default, with a tolerance for the total alone, and with the single network in it."""
+    # With half of the weight, it is the likeliest first stage.
+    members, shares = [*ensemble.members, *single.members], [*ensemble.member_weights, 1]
+    joined = ks.calibrate(ks.SnapshotEnsemble(members, member_weights=shares), *held_out, **QUIET)
+    joined.compile(loss=ensemble.loss, metrics=["accuracy"])
+    return {
+        "cascade": ks.build_cascade(ensemble, *held_out, **QUIET),
+        "cascade, total": ks.build_cascade(ensemble, *held_out, per_class=False, **QUIET),
+        "cascade, single": ks.build_cascade(joined, *held_out, **QUIET),
+    }
 
 
 def rows(options):
@@ -55,14 +62,11 @@ def rows(options):
 def time_cascades(options):
     for task in options.tasks:
         data, ensemble = tasks.load(options.folder, task), kept_runs.trained(options, task)[1]
-        cascades = {
-            f"per_class={one}": ks.build_cascade(ensemble, *data["val"], per_class=one, **QUIET)
-            for one in (True, False)
-        }
+        each = cascades(ensemble, kept_runs.trained(options, task, max_members=1)[1], data["val"])
         x = data["test"][0][: 32 * SERVED_BATCH]
         with tempfile.TemporaryDirectory() as folder:
             how = lambda _, x=x: x, [SERVED_BATCH], Path(folder), 5
-            serving_times.compare(task, cascades, list(ensemble.members), *how)
+            serving_times.compare(task, each, list(ensemble.members), *how)
 
 
 if __name__ == "__main__":

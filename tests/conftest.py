@@ -7,6 +7,8 @@ import hypothesis
 import keras
 import pytest
 
+import tests.helpers  # noqa: F401
+
 # Keras makes millions of objects, and collecting them at the usual rate takes a third of the time.
 gc.set_threshold(200_000)
 

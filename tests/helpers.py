@@ -18,6 +18,17 @@ HAS_TENSORFLOW = importlib.util.find_spec("tensorflow") is not None
 CAN_EXPORT = HAS_TENSORFLOW and keras.backend.backend() != "torch"
 
 
+def _without_autotuning(dataset):
+    options = sys.modules["tensorflow"].data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
+# Freeing an iterator waits for its autotuner to wake, which takes up to a minute.
+if "tensorflow" in sys.modules:
+    sys.modules["tensorflow"].data.Dataset._apply_debug_options = _without_autotuning
+
+
 def equation_2(peak, total, cycles):
     """The paper's rates, in Python's own arithmetic."""
     length = math.ceil(total / cycles)
