@@ -1,7 +1,6 @@
 """Fitting the members' weights (Caruana et al., 2004) and a temperature, on plain arrays."""
 
 import dataclasses
-import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -112,28 +111,28 @@ def fit_temperature(parts: Iterable[Predictions], shares: Sequence[float] | Arra
     from scipy import optimize
 
     held = predictions.held(_logits(part, shares) for part in parts)
-
-    @functools.cache
-    def slope(log_inverse: float) -> float:
-        """Of the loss against 1 / T. The loss is convex in that, so it has one root at most."""
-        total = 0.0
-        for part in held:
-            # Below this bound the powers are denormal numbers, which are slow, and add nothing.
-            powers = np.exp(np.maximum(part.logits * math.exp(log_inverse), -80))
-            powers[powers < 1e-34] = 0
-            expected = np.einsum("rk,rk->r", powers, part.logits) / powers.sum(axis=-1)
-            total += float(expected @ part.weights) - part.at_labels
-        return total
-
     bound = math.log(_LIMIT)
-    if slope(-bound) < 0 < slope(bound):
-        return math.exp(-optimize.brentq(slope, -bound, bound, xtol=1e-5))
-    if slope(-bound) >= 0:
+    if (first := _slope(-bound, held)) < 0 < _slope(bound, held):
+        # As an argument: SciPy keeps the function, with all that it holds, until a collection.
+        return math.exp(-optimize.brentq(_slope, -bound, bound, (held,), xtol=1e-5))
+    if first >= 0:
         cause = "does no better than chance on this data. Check that the labels are the right ones"
     else:
         cause = "makes no errors to learn from on this data. Use more data, unseen in training"
     warnings.warn(f"No temperature fits, so it is 1: the ensemble {cause}.", stacklevel=3)
     return 1.0
+
+
+def _slope(log_inverse: float, held: list[_Logits]) -> float:
+    """Of the loss against 1 / T. The loss is convex in that, so it has one root at most."""
+    total = 0.0
+    for part in held:
+        # Below this bound the powers are denormal numbers, which are slow, and add nothing.
+        powers = np.exp(np.maximum(part.logits * math.exp(log_inverse), -80))
+        powers[powers < 1e-34] = 0
+        expected = np.einsum("rk,rk->r", powers, part.logits) / powers.sum(axis=-1)
+        total += float(expected @ part.weights) - part.at_labels
+    return total
 
 
 def _logits(part: Predictions, shares: Sequence[float] | Array) -> _Logits:
