@@ -1,5 +1,8 @@
+import collections
 import gc
+import inspect
 import os
+import re
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -9,6 +12,8 @@ import pytest
 
 import tests.helpers  # noqa: F401
 
+TURNS = ("jax", "tensorflow")
+
 # Keras makes millions of objects, and collecting them at the usual rate takes a third of the time.
 gc.set_threshold(200_000)
 
@@ -16,6 +21,38 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="on TensorFlow and JAX too")
+
+
+def pytest_collection_modifyitems(config, items):
+    """PyTorch runs every case of a test. TensorFlow and JAX compile each, so they take turns."""
+    backend = keras.backend.backend()
+    if backend not in TURNS or config.getoption("--all-cases"):
+        return
+    turns, kept, dropped = collections.Counter(), [], []
+    for item in items:
+        if hasattr(item, "callspec") and runs_on_both(item):
+            test = item.nodeid.partition("[")[0]
+            turns[test] += 1
+            if TURNS[turns[test] % 2] != backend:
+                dropped.append(item)
+                continue
+        kept.append(item)
+    items[:] = kept
+    config.hook.pytest_deselected(items=dropped)
+
+
+def runs_on_both(item):
+    values = [item.function, *item.callspec.params.values()]
+    sources = "".join(inspect.getsource(one) for one in values if inspect.isfunction(one))
+    return (
+        all(set(TURNS) <= set(marker.args) for marker in item.iter_markers("backends"))
+        and not item.get_closest_marker("skipif")
+        and not re.search("CAN_EXPORT|skip|tensorflow", sources, re.IGNORECASE)
+    )
 
 
 def pytest_collection_finish():

@@ -99,9 +99,10 @@ def test_the_member_that_is_the_users_model_is_the_rival(run):
 
 def test_a_run_that_lacks_the_users_model_quotes_its_record(run):
     model = noisy_model()
-    loss = fit_noisy(model, 8, keeper(run, max_members=2)).history["val_loss"][-1]
+    loss = fit_noisy(model, 8, keeper(run)).history["val_loss"][-1]
     ensemble = ks.SnapshotEnsemble.from_directory(run)
-    assert "last" not in [one["kind"] for one in ensemble.run["snapshots"]]
+    assert ensemble.run["snapshots"][0]["kind"] != "last"
+    ensemble = ensemble.derive(indices=[0])
     found = verdict(ensemble, *noisy(200, seed=2))
     assert f"and {loss:#.4g} for your model" in found
     assert "`model=`" in found

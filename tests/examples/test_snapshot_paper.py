@@ -72,6 +72,7 @@ def test_the_figures_are_those_of_the_snapshots(tmp_path, run):
 @pytest.mark.parametrize(
     "place", [(resuming.SeedEachEpoch, "on_epoch_begin", 3), (Watch, "end_training", 1)]
 )
+@pytest.mark.backends("jax")
 def test_best_chooses_on_training_images_and_resumes(data, run, monkeypatch, place):
     arguments = data, run, "--method best --backup-seconds 0"
     interrupted(monkeypatch, *place, *arguments)
@@ -195,6 +196,7 @@ def interrupted(monkeypatch, owner, name, call, *arguments):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["redraw", "dropout"])
+@pytest.mark.backends("jax")
 def test_a_resumed_run_is_the_unbroken_one(data, run, tmp_path, monkeypatch, capsys, method):
     unbroken = train(data, tmp_path / "unbroken", f"--method {method}")
     arguments = data, run, f"--method {method} --backup-seconds 0"

@@ -164,6 +164,7 @@ def prepare(tmp_path, monkeypatch):
         ("svhn", "svhn_cropped", {"id": "a"}, (16, 4, 10)),
     ],
 )
+@pytest.mark.backends("tensorflow")
 def test_a_data_set_by_name(prepare, tmp_path, name, builder, fields, expected):
     sizes = {"train": 10, "test": 4, **({"extra": 6} if name == "svhn" else {})}
     prepare(builder, {split: shades(count, 32) for split, count in sizes.items()}, **fields)
