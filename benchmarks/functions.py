@@ -125,8 +125,8 @@ def tasks(count, folder):
     yield "a cascade's `predict`", lambda: cascade.predict(x, **quiet)
     yield "`count_members`", lambda: cascade.count_members(x, **quiet)
     yield "`distill`, one epoch", lambda: ks.distill(ensemble, *training, epochs=1, **quiet)
-    yield "`distill`, ten epochs", lambda: ks.distill(ensemble, *training, **quiet)
-    yield "plain `fit`, ten epochs", lambda: compiled().fit(*training, epochs=10, **quiet)
+    yield "`distill`, four epochs", lambda: ks.distill(ensemble, *training, epochs=4, **quiet)
+    yield "plain `fit`, four epochs", lambda: compiled().fit(*training, epochs=4, **quiet)
     newest = ks.SnapshotEnsemble(ensemble.members[-2:])
     yield "`average_weights`", lambda: ks.average_weights(newest, training[0], **quiet)
 

@@ -28,14 +28,14 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """PyTorch runs every case of a test. TensorFlow and JAX compile each, so they take turns."""
+    """PyTorch runs every test. TensorFlow and JAX have to compile each, so they take turns."""
     backend = keras.backend.backend()
     if backend not in TURNS or config.getoption("--all-cases"):
         return
     turns, kept, dropped = collections.Counter(), [], []
     for item in items:
-        if hasattr(item, "callspec") and runs_on_both(item):
-            test = item.nodeid.partition("[")[0]
+        if runs_on_both(item):
+            test = item.nodeid.partition("[" if hasattr(item, "callspec") else "::")[0]
             turns[test] += 1
             if TURNS[turns[test] % 2] != backend:
                 dropped.append(item)
@@ -46,7 +46,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def runs_on_both(item):
-    values = [item.function, *item.callspec.params.values()]
+    values = [item.function, *(item.callspec.params.values() if hasattr(item, "callspec") else ())]
     sources = "".join(inspect.getsource(one) for one in values if inspect.isfunction(one))
     return (
         all(set(TURNS) <= set(marker.args) for marker in item.iter_markers("backends"))
