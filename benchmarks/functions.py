@@ -69,7 +69,8 @@ def metrics_and_intervals(ensemble, x, y, folder, quiet):
         "`report`, with `model` and F1",
         lambda: ks.report(ensemble, **data, model=newest, metrics=[f1]),
     )
-    yield "`select_members`, by F1", lambda: ks.select_members(ensemble, **data, metric=f1)
+    few = x[:10_000], y[:10_000]
+    yield "`select_members`, by F1", lambda: ks.select_members(ensemble, *few, metric=f1, **quiet)
     values = ks.SnapshotEnsemble(
         [keras.Model(m.inputs[0], m.outputs[0][:, :1]) for m in ensemble.members],
         output_kinds="values",

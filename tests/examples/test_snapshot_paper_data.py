@@ -175,6 +175,7 @@ def test_a_data_set_by_name(prepare, tmp_path, name, builder, fields, expected):
         np.testing.assert_array_equal(part.images.mean(axis=(1, 2, 3)) > 125, part.labels)
 
 
+@pytest.mark.backends("tensorflow")
 def test_imagenet_is_streamed(prepare, tmp_path, run, monkeypatch):
     def photos(count):
         images, labels = shades(count, 60)
