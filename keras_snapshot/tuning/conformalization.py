@@ -70,9 +70,15 @@ def conformalize(
             f"`coverage` is a fraction above 0 and under 1: for 90%, pass 0.9. Received: "
             f"{coverage:g}."
         )
-    batches, again = itertools.tee(
-        batches_for(ensemble, x, y, sample_weight, batch_size, steps, verbose)
-    )
+    inputs = None  # Those of the batch that was read last.
+
+    def noting_inputs(batches: Iterator[Batch]) -> Iterator[Batch]:
+        nonlocal inputs
+        for batch in batches:
+            inputs = batch.inputs
+            yield batch
+
+    batches = noting_inputs(batches_for(ensemble, x, y, sample_weight, batch_size, steps, verbose))
     outputs = outputs_of_members(ensemble, batches, "conformalize", output=output)
     first, known = next(outputs), ensemble.core.signature
     assert known is not None
@@ -93,17 +99,17 @@ def conformalize(
     names = _small_inputs(known) if adaptive and is_table else []
     tables, latest = [], first
 
-    def noted(pairs: Iterator[tuple[MemberOutputs, Batch]]) -> Iterator[MemberOutputs]:
+    def noted(each: Iterator[MemberOutputs]) -> Iterator[MemberOutputs]:
         nonlocal latest
-        for latest, batch in pairs:
+        for latest in each:
             if names:
-                tables.append(table_of(batch.inputs, known, names, np))
+                tables.append(table_of(inputs, known, names, np))
             yield latest
 
     def with_units(part: Predictions) -> tuple[Predictions, int]:
         return part, _units(latest)
 
-    parts = predictions_of(noted(zip(itertools.chain([first], outputs), again, strict=True)))
+    parts = predictions_of(noted(itertools.chain([first], outputs)))
     temperature = ensemble.core.temperature_of(chosen)
     rows = conformal.rows_of(map(with_units, parts), ensemble.member_weights, temperature)
 
