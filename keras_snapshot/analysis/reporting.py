@@ -16,8 +16,8 @@ from keras_snapshot.analysis.verdict import verdict
 from keras_snapshot.ensemble import member_outputs
 from keras_snapshot.ensemble.member_outputs import batches_for, outputs_of_members
 from keras_snapshot.ensemble.snapshot_ensemble import SnapshotEnsemble
-from keras_snapshot.scoring.metrics import Metric, chunks_of, of_user, scored, without_labels
-from keras_snapshot.scoring.predictions import MemberOutputs, as_output, predictions_of
+from keras_snapshot.scoring.metrics import Metric, chunks_of, names_of, of_user, without_labels
+from keras_snapshot.scoring.predictions import MemberOutputs, predictions_of
 from keras_snapshot.utils import arguments
 
 
@@ -110,7 +110,7 @@ def _compiled(ensemble: SnapshotEnsemble, first: MemberOutputs, has_own_loss: bo
         return []
     list((without_labels(first) if has_own_loss else first).predictions())  # Checks the data.
     try:
-        scored(found, [(first, as_output(first.to_mix()[0], first.output))])
+        names_of(found, first)
     except ValueError as error:
         warnings.warn(f"The report leaves out the compiled metrics. {error}", stacklevel=3)
         return []

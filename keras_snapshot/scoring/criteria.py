@@ -83,7 +83,7 @@ class ByMetric:
         return np.array([self._score(shares @ self._rows, each) for shares, each in options])
 
     def _score(self, mixed: Array, temperature: float = 1.0) -> float:
-        parts = (predictions.pooled(one[None], [1.0], temperature) for one in self._split(mixed))
+        parts = (predictions.tempered(one, temperature) for one in self._split(mixed))
         result = self._sign * self._result(parts)
         return result if math.isfinite(result) else math.inf
 

@@ -73,6 +73,12 @@ def scored(metric: Metric, pairs: Iterable[tuple[MemberOutputs, Array]]) -> dict
     return metric.result(state)
 
 
+def names_of(metric: Metric, batch: MemberOutputs) -> list[str]:
+    """Those of its results, from a trial on one member. It raises if it refuses the data."""
+    y_pred = predictions.as_output(batch.to_mix()[0], batch.output)
+    return list(scored(metric, [(batch, y_pred)]))
+
+
 class KerasMetrics:
     """What `compile` takes under these two names, for one output."""
 
@@ -99,9 +105,8 @@ class KerasMetrics:
         model = _compiled(**self._arguments)
         # Not as many rows as classes, with which labels of the wrong form would be broadcast.
         rows = np.arange(2 if y_pred.shape[chunk.output.axis] == 3 else 3) % len(y_pred)
-        few = dataclasses.replace(chunk, values=chunk.values[:, rows])
-        for name in ("labels", "weights", "mask"):
-            few = dataclasses.replace(few, **{name: rows_of(getattr(chunk, name), rows)})
+        y, weights, mask = rows_of((chunk.labels, chunk.weights, chunk.mask), rows)
+        few = MemberOutputs(chunk.output, chunk.values[:, rows], y, weights, mask, chunk.ignored)
         try:
             with self._holding(model, None):
                 model.compute_metrics(None, *self._data(few, y_pred[rows]))

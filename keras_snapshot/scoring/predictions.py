@@ -223,5 +223,8 @@ def softmax(logits: Array) -> Array:
 
 def pooled(values: Array, shares: Sequence[float] | Array, temperature: float = 1.0) -> Array:
     """What an ensemble makes of its members' probabilities, or of their real values."""
-    mean: Array = np.einsum("m,m...->...", shares, values)
+    return tempered(np.einsum("m,m...->...", shares, values), temperature)
+
+
+def tempered(mean: Array, temperature: float) -> Array:
     return mean if temperature == 1 else softmax(np.log(mean) / temperature)

@@ -309,7 +309,7 @@ def _sample(held: list[_Part], shares: Sequence[float]) -> _Sample:
         truth = answers[-1] if part.labels is None else part.labels
         truths.append([_at(own, truth) for own in part.values])
         if has_labels:
-            mean = predictions.pooled(_geometric_mean(part, shares).values, [1.0])
+            mean = _geometric_mean(part, shares).values[0]
             mean = predictions.softmax(np.log(mean) / temperature)
         chances[start : start + len(mean)] = _padded(mean, weights.shape[1], "edge")
         start += len(mean)

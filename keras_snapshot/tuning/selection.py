@@ -20,7 +20,7 @@ from keras_snapshot.ensemble.snapshot_ensemble import SnapshotEnsemble
 from keras_snapshot.scoring import metrics, scores
 from keras_snapshot.scoring.criteria import ByMetric, ByScore, sign_of
 from keras_snapshot.scoring.fitting import fit_temperature
-from keras_snapshot.scoring.predictions import MemberOutputs, as_output, held, predictions_of
+from keras_snapshot.scoring.predictions import MemberOutputs, held, predictions_of
 from keras_snapshot.scoring.thresholds import fit_stages
 from keras_snapshot.utils import arguments, input_specs
 
@@ -112,7 +112,7 @@ def _criterion(
         return ByScore(held(batches) if reads_again else batches, scores.chosen(name, output))
     if name and (compiled := compiled_metrics(ensemble, output)):
         with contextlib.suppress(ValueError):  # They may take labels in another form.
-            names = metrics.scored(compiled, [(first, as_output(first.to_mix()[0], output))])
+            names = metrics.names_of(compiled, first)
             if (own := name.removeprefix(f"{output.name}_")) in names or (own := name) in names:
                 return ByMetric(batches, compiled, own, sign)
     return ByMetric(batches, metrics.of_user(name or metric, "metric"), None, sign)
