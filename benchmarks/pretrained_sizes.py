@@ -22,6 +22,7 @@ import keras_hub
 import numpy as np
 
 import keras_snapshot as ks
+from keras_snapshot.compat.backend import without_gradients
 from keras_snapshot.compat.trainer_utils import uncompiled
 
 MIB = 2**20
@@ -111,17 +112,26 @@ def use(folder, source):
         with uncompiled(model):
             found["peak of saving"] = peak_of(lambda: model.save(file))[1] - idle
         if keras.backend.backend() != "torch":
-            if source == "one":  # Keras exports only what has been called.
-                model(
-                    keras.tree.map_structure(
-                        made_up, model.input if hasattr(model, "backbone") else model.inputs[0]
-                    )
-                )
+            options = ready_for_keras(model) if source == "one" else {}
             found["peak of exporting"] = (
-                peak_of(lambda: model.export(export, verbose=False))[1] - idle
+                peak_of(lambda: model.export(export, verbose=False, **options))[1] - idle
             )
         found |= {"its file, MiB": size(file), "its export, MiB": size(export)}
     return found
+
+
+def ready_for_keras(model):
+    """Call a model, as Keras's own export needs, and return the options of that export."""
+    is_task = hasattr(model, "backbone")
+    inputs = keras.tree.map_structure(made_up, model.input if is_task else model.inputs[0])
+    model(inputs)
+    if not is_task or keras.backend.backend() != "jax":
+        return {}
+    # JAX can trace a task only at one size, and not its gradients.
+    specs = keras.tree.map_structure(
+        lambda one: keras.InputSpec(one.dtype.name, (None, *one.shape[1:])), inputs
+    )
+    return without_gradients({"input_signature": [specs]})
 
 
 def made_up(tensor):

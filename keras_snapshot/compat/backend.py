@@ -18,6 +18,8 @@ from keras_snapshot.compat import layer_utils, private
 from keras_snapshot.compat.private import patched
 
 _BACKEND: str = keras.backend.backend()
+# Whether a crop needs the size of its images to be known as it is traced.
+HAS_STATIC_SHAPES = _BACKEND == "jax"
 
 # What turns off cuDNN's recurrent kernels, and fused attention.
 _SWITCHES = ("use_cudnn", "_flash_attention")

@@ -20,7 +20,7 @@ from keras_snapshot.scoring.signature import (
     check_kinds,
     traced_activations,
 )
-from keras_snapshot.utils import arguments, comparing, copying, input_specs, text, trials
+from keras_snapshot.utils import arguments, comparing, image_tasks, input_specs, text, trials
 from keras_snapshot.utils.settings import Settings
 
 
@@ -236,7 +236,7 @@ def checked_members(members: Any, kinds_stated: bool) -> list[keras.Model]:
                 f"Member {index} must be a Keras model. Received: {model!r}. For files, use "
                 "SnapshotEnsemble.from_files."
             )
-    models = list(map(copying.self_contained, models))
+    models = list(map(image_tasks.self_contained, models))
     preprocessors = {id(one := layer_utils.text_preprocessor(model)): one for model in models}
     if len(preprocessors) > 1:
         each = {one and comparing.describe_preprocessor(one) for one in preprocessors.values()}

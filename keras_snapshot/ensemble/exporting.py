@@ -5,20 +5,20 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 
 from keras_snapshot.compat import backend, files, layer_utils
 from keras_snapshot.scoring.signature import Signature
-from keras_snapshot.utils import progress, text
+from keras_snapshot.utils import image_tasks, progress, text
 from keras_snapshot.utils.input_specs import map_inputs
 
 
 def export_model(
     model: keras.Model,
-    task: keras.Model,
+    members: Sequence[keras.Model],
     known: Signature,
     filepath: str | os.PathLike[str],
     format: str,
@@ -29,13 +29,18 @@ def export_model(
     """Export `model` with the signature `known`. The later arguments are those of `export`.
 
     If the signature has no outputs, the model gives a flat dict, whose keys are their names. If
-    `task` tokenizes, so does a SavedModel.
+    the `members` tokenize, so does a SavedModel.
     """
-    texts = None
+    task, texts = members[-1], None
     if layer_utils.text_preprocessor(task) and format == "tf_saved_model":
         given = input_signature or [keras.InputSpec("string", (None,), name="text")]
         texts, input_signature = (given, None) if text.has_text(given) else (None, given)
     input_signature = input_signature or _input_specs(known.inputs)
+    if resizing := _untraceable_resizing(members, input_signature):
+        images, (spec,) = input_signature, keras.tree.flatten(input_signature)
+        shape = resizing.compute_output_shape(tuple(spec.shape))
+        dtype = keras.backend.standardize_dtype(spec.dtype)
+        input_signature = [keras.InputSpec(dtype, shape, name=spec.name)]
     with (
         progress.stages(0 if verbose is False else "auto") as announce,
         _replacing(files.expanded(filepath)) as path,
@@ -51,10 +56,12 @@ def export_model(
         def call(inputs: Any) -> Any:
             return model(inputs, training=False)
 
-        tokenize = texts and _tokenizer(task, texts, archive)
-        name = "serve_tokens" if tokenize else "serve"
-        if tokenize:  # JAX cannot export KerasHub's layers for sequences of any length.
-            tokens = tokenize.get_concrete_function().structured_outputs
+        name, prepare = "serve", None
+        if resizing:
+            name, prepare = "serve_resized", _tf_function(resizing, images)
+        elif prepare := texts and _tokenizer(task, texts, archive):
+            # JAX cannot export KerasHub's layers for sequences of any length.
+            name, tokens = "serve_tokens", prepare.get_concrete_function().structured_outputs
             input_signature = [
                 {
                     key: keras.InputSpec(one.dtype.name, (None, *one.shape[1:]), name=key)
@@ -62,12 +69,26 @@ def export_model(
                 }
             ]
         serve = archive.add_endpoint(name, call, input_signature, **options)
-        if tokenize:
-            on_tokens = serve
-            serve = _add(archive, "serve", lambda inputs: on_tokens(tokenize(inputs)), tokenize)
+        if prepare:
+            on_prepared = serve
+            serve = _add(archive, "serve", lambda inputs: on_prepared(prepare(inputs)), prepare)
         _add(archive, "serving_default", _by_name(serve, known), serve)
         announce(f"Exporting to '{filepath}': writing {model.count_params():,} weights")
         archive.write_out(path, verbose=verbose is not False)
+
+
+def _untraceable_resizing(members: Sequence[keras.Model], specs: list[Any]) -> keras.Layer | None:
+    """The members' `Resizing`, if it is to take images of any size, which JAX cannot export."""
+    is_open = any(None in tuple(getattr(one, "shape", ()))[1:] for one in keras.tree.flatten(specs))
+    return image_tasks.first_resizing(members) if is_open and backend.HAS_STATIC_SHAPES else None
+
+
+def _tf_function(function: Callable[[Any], Any], specs: list[Any]) -> Any:
+    tf = backend.tensorflow()
+    specs = keras.tree.map_structure(
+        lambda one: tf.TensorSpec(one.shape, one.dtype, one.name), specs
+    )
+    return tf.function(lambda inputs: function(inputs), input_signature=specs)
 
 
 def _archive_of(model: keras.Model) -> Any:
@@ -101,15 +122,12 @@ def _by_name(serve: Any, known: Signature) -> Callable[[Any], dict[str, Any]]:
 def _tokenizer(task: keras.Model, texts: list[Any], archive: Any) -> Any:
     """The task's preprocessing as a TensorFlow function, or `None` if it cannot be one."""
     tf = backend.tensorflow()
-    specs = keras.tree.map_structure(
-        lambda one: tf.TensorSpec(one.shape, one.dtype, one.name), texts
-    )
 
     def tokenize(inputs: Any) -> Any:
         tokens = keras.utils.unpack_x_y_sample_weight(task.preprocess_samples(inputs))[0]
         return {name: tf.cast(tokens[name], one.dtype) for name, one in task.input.items()}
 
-    function = tf.function(tokenize, input_signature=specs)
+    function = _tf_function(tokenize, texts)
     try:
         graph = function.get_concrete_function().graph.as_graph_def()
         nodes = [*graph.node, *(node for one in graph.library.function for node in one.node_def)]

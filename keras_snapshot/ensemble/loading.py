@@ -30,6 +30,7 @@ from keras_snapshot.utils import (
     arguments,
     comparing,
     copying,
+    image_tasks,
     input_specs,
     lora,
     model_files,
@@ -80,7 +81,7 @@ class _Expected:
     def finished(self, member: keras.Model, path: str) -> keras.Model:
         """`member` as an ensemble holds it, with the settings that it had in the file `path`."""
         settings.apply(member, self.changes.get(posixpath.basename(path), {}))
-        return copying.self_contained(member)
+        return image_tasks.self_contained(member)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -75,7 +75,7 @@ class SavesMembers(HasDefaultSignature, TakesText):
         """As for any model, but with the members' input and output names, for any batch size."""
         known = self._exported_signature(self.core.signature_to_export(input_signature))
         export_model(
-            self, self.core.newest, known, filepath, format, verbose, input_signature, kwargs
+            self, self.core.members, known, filepath, format, verbose, input_signature, kwargs
         )
 
     def serving_inputs(self) -> Any:

@@ -334,7 +334,7 @@ class SnapshotEnsemble(MemberModel):
         known = self.core.signature_to_export(input_signature)
         served = self._served(checked_execution(execution or self.core.execution))
         options = filepath, format, verbose, input_signature, kwargs
-        exporting.export_model(served, self.core.newest, known, *options)
+        exporting.export_model(served, self.core.members, known, *options)
 
     def derive(
         self,

@@ -6,7 +6,7 @@ from typing import Any, Self
 import keras
 
 from keras_snapshot.compat import evaluation, layer_utils, origins, trainer_utils
-from keras_snapshot.utils import copying, text, trials
+from keras_snapshot.utils import image_tasks, text, trials
 from keras_snapshot.utils.batches import is_endless, read_batches
 
 MAX_BYTES = 4 * 2**30  # Of the batches, and again of all the predictions that are held for them.
@@ -29,7 +29,7 @@ class Batches:
                 "Pass arrays or a finite dataset, or give it to fit() with `validation_steps`."
             )
         held, prepare = cls(), keras.utils.pack_x_y_sample_weight
-        if copying.image_converter(model):
+        if image_tasks.image_converter(model):
             prepare = model.preprocess_samples
         with evaluation.data_seeds_kept(), trials.random_state_kept():
             for batch in read_batches(x, y, weights, batch_size):

@@ -63,7 +63,7 @@ def as_drop_in(network: keras.Model, ensemble: SnapshotEnsemble, known: Signatur
         input_signature: list[Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        export_model(network, network, known, filepath, format, verbose, input_signature, kwargs)
+        export_model(network, [network], known, filepath, format, verbose, input_signature, kwargs)
 
     def save_safely(filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
         stock = functools.partial(type(network).save, network)

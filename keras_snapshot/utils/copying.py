@@ -12,7 +12,7 @@ from keras_snapshot.compat import layer_utils, origins, trainer_utils
 from keras_snapshot.compat.backend import host_view
 from keras_snapshot.compat.layer_copies import Replacements
 from keras_snapshot.compat.layer_utils import is_graph, is_task
-from keras_snapshot.utils import comparing, frozen, objectives, settings
+from keras_snapshot.utils import comparing, frozen, settings
 from keras_snapshot.utils.input_specs import example, placeholders
 
 Copies = dict[int, Any]  # By the `id` of the original.
@@ -277,52 +277,3 @@ def own_objects(model: keras.Layer) -> dict[str, Any]:
                         named
                     )
     return objects
-
-
-def image_converter(model: keras.Model) -> keras.Layer | None:
-    """The layer that preprocesses a task's images, if any. Only that or a tokenizer is allowed."""
-    if not is_task(model) or layer_utils.text_preprocessor(model):
-        return None
-    preprocessor = getattr(model, "preprocessor", None)
-    converter = getattr(preprocessor, "image_converter", preprocessor)
-    takes_images = hasattr(converter, "image_size") and len(model.inputs) == 1
-    if preprocessor is not None and not takes_images and _does_something(preprocessor):
-        raise ValueError(
-            f"An ensemble cannot hold the {type(preprocessor).__name__} of '{model.name}', which "
-            "runs outside the model. Build the model with preprocessor=None, and apply the "
-            "preprocessor to the data yourself."
-        )
-    return converter
-
-
-def _does_something(preprocessor: keras.Layer) -> bool:
-    parts = ("image_converter", "tokenizer", "audio_converter")
-    held = [getattr(preprocessor, name) for name in parts if hasattr(preprocessor, name)]
-    return not held or any(part is not None for part in held)
-
-
-def self_contained(model: keras.Model) -> keras.Model:
-    """`model`, or for an image task, a plain model of its layers that preprocesses too."""
-    if (converter := image_converter(model)) is None:
-        return model
-    images, converted = _converter_call(converter, model.inputs[0].shape[1:])
-    # An output is named after its last layer.
-    plain = keras.Model(model.input, model.output, name=model.output_names[0])
-    plain = keras.Model(images, plain(converted), name=model.name)
-    if found := objectives.of_model(model):
-        plain.compile(keras.optimizers.SGD(), **objectives.with_fresh_metrics(found))
-    return plain
-
-
-def _converter_call(converter: keras.Layer, image_shape: tuple[Any, ...]) -> tuple[Any, Any]:
-    """A symbolic input of images of any size, and what `converter` makes of it."""
-    is_last = converter.data_format == "channels_last"
-    shape = (None, None, image_shape[-1]) if is_last else (image_shape[0], None, None)
-    # Tracing it takes longer than making a member, so those that share it share the trace.
-    if (converted := getattr(converter, "output", None)) is not None:
-        images, size = converter.input, converted.shape[1:3] if is_last else converted.shape[2:]
-        is_ours = images.name == "images" and images.shape[1:] == shape
-        if is_ours and size == tuple(converter.image_size or ()):
-            return images, converted
-    images = keras.Input(shape, name="images")
-    return images, converter(images)

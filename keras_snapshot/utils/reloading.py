@@ -18,6 +18,7 @@ from keras_snapshot.utils import (
     comparing,
     copying,
     frozen,
+    image_tasks,
     input_specs,
     model_files,
     serialization,
@@ -255,7 +256,7 @@ def check_can_save(model: keras.Model, weights_only: bool, inputs: Any) -> bool:
     `inputs` are those of its signature. With them, a model that has parts of the user's is
     saved, reloaded and compared.
     """
-    copying.image_converter(model)  # It raises if no ensemble could hold the model.
+    image_tasks.image_converter(model)  # It raises if no ensemble could hold the model.
     for layer in _saving_themselves(model):
         try:
             state: dict[str, object] = {}

@@ -1,0 +1,61 @@
+"""An ensemble of KerasHub's image tasks takes raw images of any size, through every interface."""
+
+import keras
+import numpy as np
+import pytest
+
+import keras_snapshot as ks
+from tests.helpers import CAN_EXPORT, assert_close, checkpoint
+
+keras_hub = pytest.importorskip("keras_hub")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:`shuffle=True` was passed")]
+
+X, Y = np.random.default_rng(0).integers(0, 255, (8, 12, 10, 3), "uint8"), np.arange(8) % 3
+
+
+def classifier(data_format=None, **options):
+    shape = (3, None, None) if data_format else (None, None, 3)
+    backbone = keras_hub.models.ResNetBackbone(
+        [64], [3], [64], [1], [1], "basic_block", image_shape=shape, data_format=data_format
+    )
+    converter = keras_hub.layers.ResNetImageConverter(data_format=data_format, **options)
+    preprocessor = keras_hub.models.ResNetImageClassifierPreprocessor(converter)
+    return keras_hub.models.ResNetImageClassifier(backbone, 3, preprocessor)
+
+
+def logs(logits):
+    return keras.ops.convert_to_numpy(keras.ops.log_softmax(logits))
+
+
+def test_hub_preprocessing_is_applied_by_every_interface(run, tmp_path):
+    model = classifier(image_size=(8, 8), scale=[1 / 64, 1 / 32, 1 / 128], offset=-2)
+    model.fit(X, Y, epochs=2, verbose=0, shuffle=False, callbacks=[checkpoint(run, 1)])
+    expected = logs(model.predict(X, verbose=0))
+    ks.SnapshotEnsemble.from_directory(run).save(tmp_path / "e.keras")
+    for ensemble in (ks.SnapshotEnsemble([model]), keras.saving.load_model(tmp_path / "e.keras")):
+        assert_close(ensemble.predict(X, verbose=0), expected)
+        assert_close(ensemble(X), expected)
+        assert_close(ensemble.evaluate(X, Y, verbose=0), model.evaluate(X, Y, verbose=0))
+    averaged = ks.average_weights(ks.SnapshotEnsemble([model, model]), X)
+    assert averaged.predict(X, verbose=0).shape == (8, 3)
+    if CAN_EXPORT:
+        import tensorflow as tf
+
+        ensemble.export(tmp_path / "served", verbose=False)
+        serve = tf.saved_model.load(str(tmp_path / "served")).signatures["serving_default"]
+        for images in X, X[:3, :5]:
+            (served,) = serve(images=tf.constant(images, "float32")).values()
+            assert_close(served, ensemble(images))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"offset": [-1, 0, 1]},
+        {"image_size": (6, 8), "scale": [0.01, 0.02, 0.03], "data_format": "channels_first"},
+    ],
+)
+def test_hub_converters_of_other_kinds(options):
+    model = classifier(**options)
+    images = (X.transpose(0, 3, 1, 2) if "data_format" in options else X).astype("float32")
+    assert_close(ks.SnapshotEnsemble([model])(images), logs(model(model.preprocessor(images))))
