@@ -59,7 +59,9 @@ def _converter_call(converter: keras.Layer, image_shape: tuple[Any, ...]) -> tup
         np.reshape(usual if own is None else own, (1, 1, -1) if is_last else (-1, 1, 1)).tolist()
         for own, usual in ((converter.scale, 1), (converter.offset, 0))
     )
-    rescaling = keras.layers.Rescaling(scale, offset, dtype=converter.dtype_policy)
+    rescaling = keras.layers.Rescaling(
+        scale, offset, dtype=converter.dtype_policy, name=converter.name
+    )
     return images, rescaling(resizing(images) if converter.image_size else images)
 
 

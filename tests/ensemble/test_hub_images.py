@@ -59,3 +59,14 @@ def test_hub_converters_of_other_kinds(options):
     model = classifier(**options)
     images = (X.transpose(0, 3, 1, 2) if "data_format" in options else X).astype("float32")
     assert_close(ks.SnapshotEnsemble([model])(images), logs(model(model.preprocessor(images))))
+
+
+def test_hub_members_on_a_frozen_backbone_are_built_once_from_a_file(run):
+    model = classifier(image_size=(8, 8), scale=1 / 64)
+    model.backbone.trainable = False
+    with ks.SnapshotWriter(run) as writer:
+        for step in range(2):
+            model.output_dense.bias.assign([step, 0, 0])
+            writer.save(model, step)
+    config = ks.SnapshotEnsemble.from_directory(run).get_config()
+    assert str(config).count("'class_name': 'ResNetBackbone'") == 1
