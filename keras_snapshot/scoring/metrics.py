@@ -9,6 +9,7 @@ import copy
 import dataclasses
 import inspect
 import itertools
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
@@ -16,7 +17,7 @@ from typing import Any, Protocol
 import keras
 import numpy as np
 
-from keras_snapshot.compat import layer_utils, origins
+from keras_snapshot.compat import evaluation, layer_utils, origins
 from keras_snapshot.compat.evaluation import on_host, rows_of
 from keras_snapshot.scoring import labels, predictions
 from keras_snapshot.scoring.passes import joined
@@ -84,55 +85,82 @@ class KerasMetrics:
 
     def __init__(self, metrics: Any = None, weighted_metrics: Any = None) -> None:
         self._arguments = {"metrics": metrics, "weighted_metrics": weighted_metrics}
-        self._model: keras.Model | None = None
+        self._given = [
+            m for m in keras.tree.flatten(self._arguments) if isinstance(m, keras.Metric)
+        ]
+        self._model: Any = None
+        self._step: Any = None
 
     def update(self, state: Any, chunk: MemberOutputs, y_pred: Array) -> Any:
-        self._model = model = self._model or self._built(chunk, y_pred)
-        with self._holding(model, state):
-            model.compute_metrics(None, *self._data(chunk, y_pred))
-            return [one.numpy() for one in model.metrics_variables]
+        if self._model is None:
+            self._build(chunk, y_pred)
+        data = self._data(chunk, y_pred)
+        if self._replays:
+            return _with_part(state, chunk, data)
+        arguments = self._empty if state is None else state, _tensors(*data)
+        try:
+            return self._step(*arguments)
+        except Exception:  # A user's metric may be written for eager tensors alone.
+            self._step = self._updated
+            return self._step(*arguments)
 
     def result(self, state: Any) -> dict[str, float]:
-        assert self._model is not None
-        with self._holding(self._model, state):
+        with self._from_empty() if self._replays else self._holding(state):
+            for data in state[0] if self._replays else ():
+                self._model.compute_metrics(None, *_masked(*_tensors(*data)))
             found = self._model.get_metrics_result()
             found.pop("loss", None)  # Every compiled model tracks one.
             # A metric may give a dict, and F1 has a value for each class.
             pairs = (pair for k, v in found.items() for pair in _entries(k, v))
             return {name: float(np.mean(on_host(value))) for name, value in pairs}
 
-    def _built(self, chunk: MemberOutputs, y_pred: Array) -> keras.Model:
-        model = _compiled(**self._arguments)
+    def _build(self, chunk: MemberOutputs, y_pred: Array) -> None:
+        self._model = model = _compiled(**self._arguments)
         # Not as many rows as classes, with which labels of the wrong form would be broadcast.
         rows = np.arange(2 if y_pred.shape[chunk.output.axis] == 3 else 3) % len(y_pred)
         y, weights, mask = rows_of((chunk.labels, chunk.weights, chunk.mask), rows)
         few = MemberOutputs(chunk.output, chunk.values[:, rows], y, weights, mask, chunk.ignored)
         try:
-            with self._holding(model, None):
-                model.compute_metrics(None, *self._data(few, y_pred[rows]))
+            with self._from_empty():
+                data = self._data(few, y_pred[rows])
+                model.compute_metrics(None, *_masked(*_tensors(*data)))
+                updated = list(map(_state_in_python, self._given))
+                model.reset_metrics()
+                # Such a metric can follow only one pass at a time, so the data is held for it.
+                self._replays = updated != list(map(_state_in_python, self._given))
+                self._empty = evaluation.as_tensors(
+                    [one.numpy() for one in model.metrics_variables]
+                )
         except Exception as error:
-            given = filter(None, keras.tree.flatten(self._arguments))
+            self._model, given = None, filter(None, keras.tree.flatten(self._arguments))
             raise ValueError(
                 f"Keras cannot apply {[getattr(one, 'name', one) for one in given]} to the output "
                 f"'{chunk.output.name}' and its labels: {error}"
             ) from error
-        return model
+        self._step = evaluation.compiled(self._updated, model, may_fuse=False)
 
     def _data(self, chunk: MemberOutputs, y_pred: Array) -> tuple[Any, ...]:
-        return _tensors(chunk.labels, y_pred, chunk.weights, chunk.mask)
+        return chunk.labels, y_pred, chunk.weights, chunk.mask
+
+    def _updated(self, state: list[Any], data: tuple[Any, ...]) -> list[Any]:
+        with self._holding(state) as scope:
+            self._model.compute_metrics(None, *_masked(*data))
+        return list(map(scope.get_current_value, self._model.metrics_variables))
+
+    def _holding(self, state: list[Any]) -> keras.StatelessScope:
+        return keras.StatelessScope(zip(self._model.metrics_variables, state, strict=True))
 
     @contextlib.contextmanager
-    def _holding(self, model: keras.Model, state: Any) -> Iterator[None]:
-        given = [m for m in keras.tree.flatten(self._arguments) if isinstance(m, keras.Metric)]
-        before = [(one, one.numpy()) for metric in given for one in metric.variables]
+    def _from_empty(self) -> Iterator[None]:
+        """A scope that resets the user's metrics, and gives them their state back afterwards."""
+        before = [(one, one.numpy()) for metric in self._given for one in metric.variables]
         try:
-            for variable, value in zip(model.metrics_variables, state or (), strict=False):
-                variable.assign(value)
-            if state is None:
-                model.reset_metrics()
+            for metric in self._given:
+                metric.reset_state()
+            self._model.reset_metrics()
             yield
         finally:
-            for metric in given:
+            for metric in self._given:
                 metric.reset_state()
             for variable, value in before:
                 variable.assign(value)
@@ -155,15 +183,15 @@ class PassedMetric(KerasMetrics):
         self._takes_logits = bool(config.get("from_logits")) or limits in ([0, None], [None, 0])
         self._takes_targets = False
 
-    def _built(self, chunk: MemberOutputs, y_pred: Array) -> keras.Model:
+    def _build(self, chunk: MemberOutputs, y_pred: Array) -> None:
         self._takes_targets = self._is_stock and chunk.output.has_classes
         try:
-            return super()._built(chunk, y_pred)
+            return super()._build(chunk, y_pred)
         except ValueError:
             if not chunk.labels_fit:
                 raise
         self._takes_targets = not self._takes_targets
-        return super()._built(chunk, y_pred)
+        super()._build(chunk, y_pred)
 
     def _data(self, chunk: MemberOutputs, y_pred: Array) -> tuple[Any, ...]:
         y, weights, output = chunk.labels, chunk.weights, chunk.output
@@ -175,7 +203,7 @@ class PassedMetric(KerasMetrics):
             y = predictions.as_output(targets, output, as_logits=False)
             if output.has_classes and not output.is_sigmoid:  # They are 0 for a blank label.
                 weights = by_place
-        return _tensors(y, y_pred, weights, chunk.mask)
+        return y, y_pred, weights, chunk.mask
 
 
 class FunctionMetric:
@@ -187,15 +215,13 @@ class FunctionMetric:
         self._name = str(getattr(named, "__name__", getattr(named, "name", type(named).__name__)))
 
     def update(self, state: Any, chunk: MemberOutputs, y_pred: Array) -> Any:
-        weights, (parts, size) = chunk.weights, state or (list[Any](), 0)
+        weights = chunk.weights
         if chunk.mask is not None:
             weights = labels.weights_of(weights, chunk.mask.shape) * chunk.mask
         y = chunk.labels
         if y is not None and labels.have_shape(y, y_pred.shape):
             y = y.reshape(y_pred.shape)  # Or a row of labels would be broadcast against a column.
-        parts.append((y, y_pred, weights))
-        predictions.check_held(size := size + len(chunk.values) * 2 * y_pred.nbytes)
-        return parts, size
+        return _with_part(state, chunk, (y, y_pred, weights))
 
     def result(self, state: Any) -> dict[str, float]:
         if len({y_pred.shape[1:] for _, y_pred, _ in state[0]}) > 1:
@@ -246,7 +272,7 @@ class OwnLoss:
         def losses_of(y_pred: Array) -> Iterator[float]:
             for part in slices:
                 data = rows_of((chunk.labels, y_pred, chunk.weights, mask), part)
-                yield float(on_host(self._model.compute_loss(None, *_tensors(*data))))
+                yield float(on_host(self._model.compute_loss(None, *_masked(*_tensors(*data)))))
 
         return sizes * np.array([list(losses_of(one)) for one in each]), sizes
 
@@ -271,6 +297,20 @@ def without_labels(batch: MemberOutputs) -> MemberOutputs:
     return batch if batch.labels_fit else dataclasses.replace(batch, labels=None)
 
 
+def _with_part(state: Any, chunk: MemberOutputs, part: tuple[Any, ...]) -> tuple[list[Any], int]:
+    """A state that holds the data itself, and the bytes that the states of a report then take."""
+    parts, size = state or (list[Any](), 0)
+    parts.append(part)
+    predictions.check_held(size := size + len(chunk.values) * 2 * part[1].nbytes)
+    return parts, size
+
+
+def _state_in_python(metric: keras.Metric) -> list[str]:
+    leaves = keras.tree.flatten(dict(vars(metric)))
+    with np.printoptions(threshold=sys.maxsize):
+        return [repr(one) for one in leaves if not isinstance(one, keras.Variable)]
+
+
 def _entries(name: str, result: Any) -> Iterable[tuple[str, Any]]:
     return result.items() if isinstance(result, dict) else [(name, result)]
 
@@ -278,15 +318,19 @@ def _entries(name: str, result: Any) -> Iterable[tuple[str, Any]]:
 def _compiled(**arguments: Any) -> keras.Model:
     """A model without layers, through which Keras applies these as it does in `evaluate`."""
     model = keras.Model(name="scores")
-    model.compile(None, jit_compile=False, **arguments)
+    model.compile(None, **arguments)
     return model
 
 
-def _tensors(y: Any, y_pred: Any, weights: Any, mask: Any) -> tuple[Any, Any, Any]:
+def _tensors(*arrays: Array | None) -> tuple[Any, ...]:
     def tensor(array: Any) -> Any:
         if array is None:
             return None
         is_real = array.dtype.kind == "f"
         return keras.ops.convert_to_tensor(array, keras.config.floatx() if is_real else None)
 
-    return tensor(y), layer_utils.with_mask(tensor(y_pred), tensor(mask)), tensor(weights)
+    return tuple(map(tensor, arrays))
+
+
+def _masked(y: Any, y_pred: Any, weights: Any, mask: Any) -> tuple[Any, Any, Any]:
+    return y, layer_utils.with_mask(y_pred, mask), weights

@@ -94,6 +94,34 @@ def test_a_loss_counts_by_its_mean_unless_it_is_not_finite(reduction):
             function(ensemble, -x, y)
 
 
+class Eager(keras.metrics.Mean):
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        super().update_state(metrics.accuracy_score(*answers(y_true, y_pred)))
+
+
+class Listing(keras.Metric):
+    def reset_state(self):
+        self.seen = []
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self.seen.append(np.equal(*answers(y_true, y_pred)))
+
+    def result(self):
+        return np.concatenate(self.seen).mean()
+
+
+def answers(y_true, y_pred):
+    return keras.ops.convert_to_numpy(y_true), keras.ops.convert_to_numpy(y_pred).argmax(axis=-1)
+
+
+@pytest.mark.parametrize("kind", [Eager, Listing])
+def test_a_metric_may_need_numpy_and_keep_its_state_in_python(kind):
+    members, y = noisy_probabilities(scale=1)
+    found = figures(*replay(members), y, metrics=[kind(name="own")])
+    expected = (members.argmax(axis=-1) == y).mean(axis=-1)
+    assert [row["own"] for row in found["members"]] == pytest.approx(expected)
+
+
 def test_compiled_metrics_are_those_of_evaluate_for_the_chosen_output():
     ensemble = ks.SnapshotEnsemble([two_ways(False), two_ways(False)])
     rmse = keras.metrics.RootMeanSquaredError(name="rmse")
