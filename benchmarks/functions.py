@@ -18,6 +18,7 @@ import keras
 import numpy as np
 
 import keras_snapshot as ks
+from benchmarks.autotuner import without_autotuning
 
 IMPORT = (
     "import time, keras; start = time.perf_counter(); import keras_snapshot;"
@@ -69,8 +70,7 @@ def metrics_and_intervals(ensemble, x, y, folder, quiet):
         "`report`, with `model` and F1",
         lambda: ks.report(ensemble, **data, model=newest, metrics=[f1]),
     )
-    few = x[:10_000], y[:10_000]
-    yield "`select_members`, by F1", lambda: ks.select_members(ensemble, *few, metric=f1, **quiet)
+    yield "`select_members`, by F1", lambda: ks.select_members(ensemble, **data, metric=f1)
     values = ks.SnapshotEnsemble(
         [keras.Model(m.inputs[0], m.outputs[0][:, :1]) for m in ensemble.members],
         output_kinds="values",
@@ -126,8 +126,6 @@ def tasks(count, folder):
     yield "a cascade's `predict`", lambda: cascade.predict(x, **quiet)
     yield "`count_members`", lambda: cascade.count_members(x, **quiet)
     yield "`distill`, one epoch", lambda: ks.distill(ensemble, *training, epochs=1, **quiet)
-    yield "`distill`, four epochs", lambda: ks.distill(ensemble, *training, epochs=4, **quiet)
-    yield "plain `fit`, four epochs", lambda: compiled().fit(*training, epochs=4, **quiet)
     newest = ks.SnapshotEnsemble(ensemble.members[-2:])
     yield "`average_weights`", lambda: ks.average_weights(newest, training[0], **quiet)
 
@@ -154,6 +152,7 @@ if __name__ == "__main__":
     parser.add_argument("--sizes", type=int, nargs="+", default=[1000, 100_000])
     sizes, rows = parser.parse_args().sizes, {}
     warnings.simplefilter("ignore")
+    without_autotuning()
     compiled().fit(*data(10), verbose=0)  # So that the first task does not pay for a cold start.
     for size in sizes:
         with tempfile.TemporaryDirectory() as directory:
@@ -162,6 +161,7 @@ if __name__ == "__main__":
                 start = time.perf_counter()
                 task()
                 rows.setdefault(name, []).append(f"{time.perf_counter() - start:.2f}")
+                print(f"{size:,}: {name}, {rows[name][-1]} s", file=sys.stderr)
     print("| | " + " | ".join(f"{size:,} samples" for size in sizes) + " |")
     print("|---" * (len(sizes) + 1) + "|")
     for name, cells in rows.items():

@@ -12,21 +12,13 @@ import keras
 import numpy as np
 
 import keras_snapshot as ks
+from benchmarks.autotuner import without_autotuning
 
 ROOT = Path(__file__).parent.parent
 HAS_TENSORFLOW = importlib.util.find_spec("tensorflow") is not None
 CAN_EXPORT = HAS_TENSORFLOW and keras.backend.backend() != "torch"
 
-
-def _without_autotuning(dataset):
-    options = sys.modules["tensorflow"].data.Options()
-    options.autotune.enabled = False
-    return dataset.with_options(options)
-
-
-# Freeing an iterator waits for its autotuner to wake, which takes up to a minute.
-if "tensorflow" in sys.modules:
-    sys.modules["tensorflow"].data.Dataset._apply_debug_options = _without_autotuning
+without_autotuning()
 
 
 def equation_2(peak, total, cycles):
