@@ -110,16 +110,16 @@ def tempered(mean: Any, output: Output, temperature: float) -> Any:
 def _logits_of_mean(logits: list[Any], shares: Sequence[float], output: Output) -> Any:
     """The logits of the mean probability, found without leaving the log domain."""
     stacked = widened(ops.stack(logits))
-    log_shares = by_member([math.log(share) for share in shares], stacked, stacked.dtype)
-
-    def log_mean(logs: Any) -> Any:
-        if len(logits) == 1:  # Which also spares a class that is ruled out a gradient of NaN.
-            return logs[0]
-        return ops.logsumexp(logs + log_shares, axis=0)
-
     if not output.is_sigmoid:
-        return log_mean(ops.log_softmax(stacked, axis=output.axis + (output.axis >= 0)))
-    return log_mean(ops.log_sigmoid(stacked)) - log_mean(ops.log_sigmoid(-stacked))
+        return log_mean(ops.log_softmax(stacked, axis=output.axis + (output.axis >= 0)), shares)
+    return log_mean(ops.log_sigmoid(stacked), shares) - log_mean(ops.log_sigmoid(-stacked), shares)
+
+
+def log_mean(logs: Any, shares: Sequence[float]) -> Any:
+    """The log of the mean probability, from the members' stacked `logs`."""
+    if len(shares) == 1:  # Which also spares a class that is ruled out a gradient of NaN.
+        return logs[0]
+    return ops.logsumexp(logs + by_member(list(map(math.log, shares)), logs, logs.dtype), axis=0)
 
 
 def _vote(values: list[Any], shares: Sequence[float]) -> Any:

@@ -79,10 +79,8 @@ class ConformalModel(WithMeasures):
         return ops.reshape(ops.cast(ops.stack(each, axis=-1), mean.dtype), ops.shape(mean))
 
     def _set(self, values: list[Any], output: Output) -> Any:
-        shares = self.core.active_shares
         each = ops.stack([combining.log_probabilities(value, output) for value in values])
-        log_shares = combining.by_member(list(map(math.log, shares)), each, each.dtype)
-        logs = ops.logsumexp(each + log_shares, axis=0) / self.core.temperature_of(output)
+        logs = combining.log_mean(each, self.core.active_shares) / self.core.temperature_of(output)
         logs = ops.log_softmax(logs, axis=-1)
         limits = self._thresholds + 40 * _ROUNDING * (1 + self._thresholds)
         limits = ops.convert_to_tensor(limits if len(limits) > 1 else limits[0], logs.dtype)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_snapshot.ensemble.combining import by_member, log_probabilities, widened
+from keras_snapshot.ensemble.combining import by_member, log_mean, log_probabilities, widened
 from keras_snapshot.ensemble.saving import SavesMembers
 from keras_snapshot.scoring.signature import Output, Signature
 
@@ -84,7 +84,7 @@ def _uncertainty(
         return {"spread": spread_of(values, shares)}
     members = ops.stack([log_probabilities(value, output) for value in values])
     ensemble = log_probabilities(combined, output)
-    pooled = ops.logsumexp(members + ops.log(by_member(shares, members, members.dtype)), axis=0)
+    pooled = log_mean(members, shares)
     # The mean divergence from the pool. As a difference of entropies it would lose its digits.
     information = mean(ops.sum(ops.exp(members) * (members - pooled), axis=-1))
     dissent = ops.not_equal(ops.argmax(members, axis=-1), ops.argmax(ensemble, axis=-1))

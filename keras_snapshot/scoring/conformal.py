@@ -114,8 +114,8 @@ def fit_intervals(
     for unit, (errors, weights, means, spreads) in enumerate(zip(*columns, strict=True)):
         what, scale = f"samples{name(unit)}", Scale()
         half_width = quantile(errors, weights, rows.samples, coverage, what)
-        is_set_aside = _set_aside(rows.samples, weights, coverage)
-        if adaptive and len(some := np.flatnonzero(is_set_aside & (weights > 0))):
+        is_set_aside = _set_aside(rows.samples, weights, coverage) if adaptive else np.False_
+        if len(some := np.flatnonzero(is_set_aside & (weights > 0))):
             some = some[:: math.ceil(len(some) / _MOST_ROWS_TO_FIT)]
             inputs = None if table is None else table[some].astype(np.float64)
             scale = fit_scale(errors[some], means[some], spreads[some], inputs, coverage)

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+from scipy import sparse
 from sklearn import base
 
 import keras_snapshot as ks
@@ -198,3 +199,12 @@ def test_bad_input_is_named(options, message):
     ensemble, x = replay(members)
     with pytest.raises(ValueError, match=message):
         ks.conformalize(ensemble, x, **{"y": y, **options})
+
+
+@pytest.mark.backends("jax", "tensorflow")
+def test_widths_follow_inputs_that_come_as_a_sparse_matrix():
+    (x, y), ensemble = uneven(1000, 0), first_input(0.9, 1.1)
+    expected = answers(conformal(ensemble, x, y), x)
+    found = answers(conformal(ensemble, sparse.csr_matrix(x), y), sparse.csr_matrix(x))
+    assert np.ptp(expected["upper"] - expected["lower"]) > 1
+    assert_close(found["upper"], expected["upper"], atol=1e-4)

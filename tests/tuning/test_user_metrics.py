@@ -186,6 +186,17 @@ def test_quantiles_are_scored_by_their_own_loss(is_tiled):
     assert sklearn_pinball(y, selected.predict(x, verbose=0)) <= expected[0] + 1e-6
 
 
+def test_an_own_loss_leaves_out_masked_steps():
+    generator = np.random.default_rng(0)
+    x = generator.integers(1, 9, (64, 6)) * (np.arange(6) < np.linspace(1, 6, 64)[:, None])
+    y = generator.normal(size=(64, 6, 1)).astype("float32")
+    table = keras.layers.Embedding(9, 1, mask_zero=True)
+    ensemble = ks.SnapshotEnsemble([keras.Sequential([keras.Input((6,), dtype="int32"), table])])
+    ensemble.compile(loss=lambda y, p: keras.ops.relu(y - p)[..., 0])
+    expected = (y - table.get_weights()[0][x])[x > 0].clip(0).mean()
+    assert figures(ensemble, x, y)["ensemble"]["loss"] == pytest.approx(expected, 1e-5)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
