@@ -15,7 +15,7 @@ class Backup(keras.callbacks.BackupAndRestore):
 
     The data and the seeds can start again only at an epoch's start. So Keras writes to a scratch
     folder, and only one that ends an epoch is kept. The last epoch always has a backup,
-    unless the run `ends_with_choice`, which `EnsembleCheckpoint` makes only if its `fit` trained.
+    unless the run `ends_with_choice`, which needs `fit` to be called again after a kill.
 
     Attributes:
         seconds: The duration of each epoch so far. Its length is the epoch to go on from.

@@ -104,7 +104,7 @@ class RunCallback(keras.callbacks.Callback):
 
 def _of_trial(store: RunDirectory, callbacks: list[keras.callbacks.Callback]) -> RunDirectory:
     """`store`, or under KerasTuner an unused directory in it, named after the trial."""
-    trials = [other.trial for other in callbacks if type(other).__name__ == "TunerCallback"]
+    trials = [one.trial for one in callbacks if hasattr(getattr(one, "trial", None), "trial_id")]
     if not trials:
         return store
     names = (f"{trials[0].trial_id}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))

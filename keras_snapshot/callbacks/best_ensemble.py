@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 from keras_snapshot.callbacks import candidates
-from keras_snapshot.callbacks.candidates import Candidate, Pool, RunningMean
+from keras_snapshot.callbacks.candidates import Candidate, FrozenWeights, Pool, RunningMean
 from keras_snapshot.callbacks.monitor import Monitor
 from keras_snapshot.callbacks.stored_weights import StoredWeights
 from keras_snapshot.compat import evaluation
@@ -25,7 +25,7 @@ from keras_snapshot.scoring.validation import Outcome, Validation, Weights
 from keras_snapshot.store.manifest import Kind, Manifest, Selection
 from keras_snapshot.store.model_saver import inspect_changing
 from keras_snapshot.store.writer import SnapshotWriter
-from keras_snapshot.utils import frozen, trials
+from keras_snapshot.utils import trials
 
 NEVER_CALLED = "its steps never call the model, so nothing says what its outputs are"
 
@@ -70,10 +70,12 @@ class BestEnsemble:
         monitor: Monitor,
         max_members: int,
         keeps_single: bool,
+        moved: Sequence[int],
     ) -> None:
         self._model, self._writer, self._manifest = model, writer, manifest
         self._monitor, self._max_members, self._keeps_single = monitor, max_members, keeps_single
-        self.variables = frozen.changing_weights(model)
+        self.frozen = FrozenWeights(model, moved)
+        self.variables = [one for one in model.weights if id(one) not in self.frozen.ids]
         self.pool, self._mean = Pool(max_members), RunningMean(self.variables)
         self._mean_of_windows = RunningMean(self.variables)  # Of all in the round under way.
         self.batches: Batches | None = None
@@ -93,7 +95,8 @@ class BestEnsemble:
 
     def load(self) -> None:
         """Take up what the directory holds."""
-        stored = StoredWeights(self._model, self._writer.directory)
+        self.frozen.moved()
+        stored = StoredWeights(self._model, self._writer.directory, self.frozen.ids)
         # Only weights that train are penalized, so a member is saved again as it is now scored.
         is_stale = any(one.regularizer for one in self._model.weights)
         for snapshot in self._manifest.snapshots:
@@ -153,6 +156,11 @@ class BestEnsemble:
         self._training_loss = loss
         if closes_window:
             self.close_window(place, weights)
+
+    def validate_present_weights(self, place: Place) -> None:
+        """In place of the end of an epoch, for a `fit` that has had none."""
+        self.uses_fits_data = False
+        self._tried(lambda: self.after_epoch(place, math.inf, None, closes_window=False))
 
     def score_of_window(self) -> Score | None:
         """Run the newest window now, to tell whether its round still gains."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import keras
 import numpy as np
@@ -12,6 +12,7 @@ from keras_snapshot.compat.evaluation import on_host
 from keras_snapshot.scoring.search import Score
 from keras_snapshot.scoring.validation import Outcome, Weights
 from keras_snapshot.store.manifest import Kind, Snapshot
+from keras_snapshot.utils import comparing, frozen
 
 NUM_WINDOWS = 7
 
@@ -47,6 +48,25 @@ def read(variables: list[keras.Variable]) -> Weights:
 def view(variables: list[keras.Variable]) -> Weights:
     """As `read`, for use before the next step."""
     return {id(variable): host_view(variable) for variable in variables}
+
+
+class FrozenWeights:
+    """Those that candidates leave out. A callback may yet move one, as it does a mean teacher's.
+
+    Args:
+        moved: The places in `model.weights` of those that are known to move.
+    """
+
+    def __init__(self, model: keras.Model, moved: Sequence[int]) -> None:
+        ids, each = frozen.frozen_ids(model), enumerate(model.weights)
+        self._weights = {place: one for place, one in each if id(one) in ids and place not in moved}
+        self.ids = set(map(id, self._weights.values()))
+        self._samples: dict[int, bytes] = {}
+
+    def moved(self) -> list[int]:
+        """The places of those that have changed since the first call."""
+        now = {place: comparing.sample_of(host_view(one)) for place, one in self._weights.items()}
+        return [place for place, one in now.items() if self._samples.setdefault(place, one) != one]
 
 
 class RunningMean:

@@ -21,12 +21,17 @@ from keras_snapshot.utils import comparing, objectives
 
 BACKUP_KEY = "progress"
 
-# The models whose `fit` has not returned.
-unfinished: weakref.WeakKeyDictionary[keras.Model, Progress] = weakref.WeakKeyDictionary()
+# The models whose `fit` has not returned, each with the optimizer that it had.
+unfinished = weakref.WeakKeyDictionary[keras.Model, tuple[Progress, weakref.ref[keras.Optimizer]]]()
 
 
 def open_run(
-    fit: RunningFit, writer: SnapshotWriter, processes: Processes, backups: Backups, overwrite: bool
+    fit: RunningFit,
+    writer: SnapshotWriter,
+    processes: Processes,
+    backups: Backups,
+    overwrite: bool,
+    rates: list[float],
 ) -> tuple[Manifest, Progress | None]:
     """The run to write, and where it stood if `fit` takes up an unfinished one."""
     folder, notes = backups.restored() or ("", {})
@@ -36,7 +41,7 @@ def open_run(
     if saved:
         check_backup_is_of_run(writer, folder, saved.run_id, saved.directory)
         _go_to(saved, fit)
-    model, progress = fit.model, saved or unfinished.get(fit.model)
+    model, progress = fit.model, saved or _interrupted(fit.model, rates)
     if earlier := writer.earlier:
         progress = progress if progress and progress.run_id == earlier.run_id else None
         cause = None if earlier.selection else "EnsembleCheckpoint did not save them"
@@ -68,6 +73,15 @@ def new_progress(run: Manifest, directory: str, own: Budget) -> Progress:
     budget = earlier if earlier and len(earlier.rates) == len(own.rates) else own
     last_round = max((one.round for one in run.snapshots), default=0)
     return Progress(run.run_id, directory, budget.rates, last_round + 1, budget.first_epoch)
+
+
+def _interrupted(model: keras.Model, rates: list[float]) -> Progress | None:
+    """If it has been compiled again since, the rates and the count are the new optimizer's."""
+    if model not in unfinished:
+        return None
+    progress, optimizer = unfinished[model]
+    is_same = optimizer() is model.optimizer
+    return progress if is_same else dataclasses.replace(progress, rates=rates, steps_before=0)
 
 
 def _taken_up(run: Manifest, writer: SnapshotWriter, model: keras.Model) -> Manifest:

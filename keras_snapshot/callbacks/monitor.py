@@ -29,15 +29,14 @@ class Monitor:
             raise ValueError(f'`monitor` is a name, such as "val_loss". Received: {name!r}.')
         self._is_default = name is None
         self.name = (name or "loss").removeprefix("val_")
-        self.sign = sign_of(mode) or int(self.name == "loss" or self.name.endswith("_loss"))
+        self.sign = sign_of(mode) or int(self.name == "loss")
 
     def check_compiled(self, model: keras.Model) -> None:
         """Refuse a name that cannot be in the logs, which Keras settles only in the first step."""
         if any(origins.overrides(model, name) for name in ("test_step", "compute_metrics")):
             return
-        compiled = objectives.of_model(model)
-        given = keras.tree.flatten([compiled["metrics"], compiled["weighted_metrics"]])
-        names = {_logged_name(one) for one in given if one is not None}
+        given = _compiled_metrics(model)
+        names = set(map(_logged_name, given))
         prefix = (
             "(.+_)?"  # Keras adds an output's name, "weighted" or a number, to tell them apart.
         )
@@ -46,7 +45,7 @@ class Monitor:
             if outputs[1:]:
                 outputs += model.output_names
                 names = {f"{output}_{name}" for output in outputs for name in (*names, "loss")}
-                names |= {f"{o}_weighted_{_logged_name(m)}" for o in outputs for m in given if m}
+                names |= {f"{o}_weighted_{_logged_name(m)}" for o in outputs for m in given}
             prefix = "(weighted_)?"
         names |= {"loss", *(one.name for one in model.metrics if one.name != "compile_metrics")}
         is_known = any(
@@ -72,12 +71,15 @@ class Monitor:
             self.name = found[0]
         if self.name not in logs:
             raise self._unknown(list(logs))
+        if not any(self.name.endswith(_logged_name(one)) for one in _compiled_metrics(model)):
+            self.sign = self.sign or int(self.name.endswith("_loss"))  # An output's, or a step's.
         with contextlib.suppress(ValueError):
             self.sign = self.sign or _sign_known_to_keras(model, self.name)
         with contextlib.suppress(Exception):  # The labels may have any form.
             if not self.sign:
                 ideal, random = (one[self.name] for one in probe())
                 self.sign = (ideal < random) - (ideal > random)
+        self.sign = self.sign or int(self.name.endswith("_loss"))
         if not self.sign:
             raise ValueError(
                 f"Nothing shows whether a lower or a higher '{self.name}' is better. Pass "
@@ -102,6 +104,11 @@ class Monitor:
         )
 
 
+def _compiled_metrics(model: keras.Model) -> list[Any]:
+    compiled = objectives.of_model(model)
+    return list(filter(None, keras.tree.flatten([compiled.get(key) for key in objectives.METRICS])))
+
+
 def _logged_name(metric: Any) -> str:
     name = metric if isinstance(metric, str) else getattr(metric, "name", None)
     return str(name or getattr(metric, "__name__", type(metric).__name__))
@@ -109,7 +116,12 @@ def _logged_name(metric: Any) -> str:
 
 def _gives_dict(metric: Any) -> bool:
     """Whether it may log under other names than its own."""
-    return isinstance(metric, keras.Metric) and not origins.is_stock(type(metric).result)
+    if not isinstance(metric, keras.Metric) or origins.is_stock(type(metric).result):
+        return False
+    try:
+        return isinstance(metric.result(), dict)
+    except Exception:  # It may have no result before its first batch.
+        return True
 
 
 def _sign_known_to_keras(model: keras.Model, name: str) -> int:

@@ -85,9 +85,3 @@ def reset_rates(optimizer: keras.Optimizer, progress: Progress) -> None:
 def add_to_count(optimizer: keras.Optimizer, batches: int) -> None:
     for counter in map(trainer_utils.batch_counter, optimizers.leaves(optimizer)):
         counter.assign(max(int(counter.numpy()) + batches, 0))
-
-
-def has_stopped_early(callbacks: list[keras.callbacks.Callback], epoch: int) -> bool:
-    """Whether an `EarlyStopping` has asked to stop after `epoch`."""
-    stoppers = (one for one in callbacks if isinstance(one, keras.callbacks.EarlyStopping))
-    return any(one.stopped_epoch == epoch > 0 for one in stoppers)

@@ -19,9 +19,9 @@ from keras_snapshot.utils import frozen, model_files
 class StoredWeights:
     """For use while the weights of `model` stay as they are. It never changes them."""
 
-    def __init__(self, model: keras.Model, directory: RunDirectory) -> None:
+    def __init__(self, model: keras.Model, directory: RunDirectory, frozen_ids: set[int]) -> None:
         self._model, self._directory = model, directory
-        self._weights, self._frozen = frozen.weights_in_order(model), frozen.frozen_ids(model)
+        self._weights, self._frozen = frozen.weights_in_order(model), frozen_ids
         self._shared: dict[str, Weights] = {}  # What has been read of each shared file.
 
     def of(self, snapshot: Snapshot) -> Weights:

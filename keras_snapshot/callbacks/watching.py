@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import math
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -62,7 +63,10 @@ class Watch:
         self._validation_began = 0.0
         self._first_weights: Any = None
         self._has_validated = False
-        self._changes, self._watch, self._tap = (contextlib.ExitStack() for _ in range(3))
+        self._moved: list[int] = []  # The places of frozen weights that have changed all the same.
+        self._changes, self._watch, self._tap, self._stops = (
+            contextlib.ExitStack() for _ in range(4)
+        )
 
     @property
     def _model(self) -> keras.Model:
@@ -87,13 +91,17 @@ class Watch:
         self._backups.check_writable()
         self._is_restored = self._backups.restored() is not None
         self._manifest, progress = ensemble_resume.open_run(
-            fit, writer, self._processes, self._backups, options.overwrite
+            fit, writer, self._processes, self._backups, options.overwrite, rates
+        )
+        earlier = writer.earlier
+        self._is_unfinished = bool(
+            earlier and (earlier.run_id, earlier.status) == (self._manifest.run_id, "running")
         )
         if not self.validates and (self._manifest.selection or Selection()).monitor:
             raise ValueError(
                 f"The ensemble in '{writer.directory}' was chosen on validation data, and this fit "
-                "has none to tell whether later weights are better. Use a new directory, or pass "
-                "overwrite=True to replace it."
+                "has none to tell whether later weights are better. Give it validation data, or "
+                "use a new directory."
             )
         self._progress = progress or ensemble_resume.new_progress(
             self._manifest, str(writer.directory), Budget(rates, fit.first_epoch)
@@ -120,6 +128,7 @@ class Watch:
         self._cooldown = restarts.Cooldown(model.optimizer, self._progress, fit.epochs)
         self._changes.callback(self._cooldown.undo)
         self._changes.enter_context(self._tap)
+        self._changes.enter_context(self._stops)
         self._changes.enter_context(self._watch).enter_context(writer.saver.watching(model))
         self._changes.enter_context(
             trainer_utils.watching_saves(model, lambda: writer.note_weights(model))
@@ -165,7 +174,7 @@ class Watch:
             self._best.expect(time.monotonic() - self._validation_began)
 
     def after_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
-        best, progress, place = self._begin_writing(), self._progress, self._place(epoch + 1)
+        best, progress, place = self._with_moved_weights(), self._progress, self._place(epoch + 1)
         if self._windows.per_epoch is None and progress.executions == self._executions:
             self._windows.per_epoch = progress.executions
         progress.end_epoch()
@@ -199,11 +208,14 @@ class Watch:
         """Make the final choice, and undo all changes to the model."""
         model, progress, writer = self._model, self._progress, self._writer
         with self._changes:
-            if self._executions or self._manifest.members:
+            chooses = self._executions or self._is_unfinished
+            if chooses or self._manifest.members:
                 best, place = self._begin_writing(), self._place()
+                if chooses and not self._executions and self.validates:
+                    self._on_chief(lambda: self._validate_again(best, place))
                 if self._options.restart is not None:
                     self._take_best_single(best, place)
-                if self._executions:
+                if chooses:
                     self._on_chief(lambda: best.finish(place, self._affordable_windows(best)))
                 self._on_chief(lambda: writer.note_weights(model))
                 writer.set_status("stopped" if model.stop_training else "finished")
@@ -215,6 +227,23 @@ class Watch:
         ensemble_resume.unfinished.pop(model, None)
         self._backups.delete_temporary()
         return self._manifest
+
+    def _validate_again(self, best: BestEnsemble, place: Place) -> None:
+        """The run was killed between its last step and its final choice."""
+        fit = self._fit
+        with contextlib.suppress(Exception):  # The directory's choice then stands.
+            best.batches = self._batches or Batches.read(
+                fit.validation_data, fit.validation_batch_size, fit.validation_steps
+            )
+        best.validate_present_weights(place)
+
+    def _with_moved_weights(self) -> BestEnsemble:
+        """No candidate has the frozen weights, so if one moves, go on from what is saved."""
+        best = self._begin_writing()
+        if moved := self._on_chief(best.frozen.moved):
+            self._moved, self._best = [*self._moved, *moved], None
+            self._begin_writing().batches = best.batches
+        return self._begin_writing()
 
     def _look(self) -> None:
         """Between two executions, do what is due, and work out when to look again."""
@@ -267,11 +296,11 @@ class Watch:
             return  # A further round would not get as far as this one.
         progress.is_round_over = bool(score) and progress.has_stopped_gaining
 
-        def end_round_instead() -> None:
-            if restarts.has_stopped_early(fit.callbacks, epoch):
-                fit.model.stop_training, progress.is_round_over = False, True
+        def end_round() -> None:
+            progress.is_round_over = True
 
-        fit.after_all("on_epoch_end", end_round_instead)
+        self._stops.enter_context(fit.diverting_early_stops(end_round))
+        fit.after_all("on_epoch_end", self._stops.close)
 
     def _restart(self, best: BestEnsemble) -> None:
         model, progress, choice = self._model, self._progress, self._options.restart
@@ -317,6 +346,7 @@ class Watch:
                 options.monitor,
                 options.max_members,
                 options.restart is not None,
+                self._moved,
             )
             best.batches, best.uses_fits_data = self._batches, options.validation_data is None
             self._on_chief(best.load)
@@ -325,7 +355,7 @@ class Watch:
             if options.restart not in (None, "all"):
                 first, self._first_weights = self._first_weights, None
                 self._on_chief(lambda: best.keep_start(first))
-            ensemble_resume.unfinished[model] = self._progress
+            ensemble_resume.unfinished[model] = self._progress, weakref.ref(model.optimizer)
             self._next_sample = (
                 self._progress.round_executions
                 + self._windows.stride(self._progress.window_start)

@@ -31,6 +31,8 @@ class RunningFit:
         self.validates = names["validation_data"] is not None and (
             min(keras.tree.flatten(every), default=math.inf) <= self.epochs
         )
+        self.validation_data = names["validation_data"]
+        self.validation_steps: int | None = names["validation_steps"]
         self.batch_size: int | None = names["batch_size"]
         self.validation_batch_size: int | None = names["validation_batch_size"] or self.batch_size
         self.steps_per_epoch: int | None = self._iterator.num_batches
@@ -88,6 +90,23 @@ class RunningFit:
 
         last = keras.callbacks.LambdaCallback(**{hook: once})
         self._list.callbacks.append(last)
+
+    def diverting_early_stops(self, task: Callable[[], None]) -> contextlib.ExitStack:
+        """A scope in which `task` runs in place of a stop that `EarlyStopping` alone asks for."""
+
+        def on_epoch_end(own: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            has_stopped = self.model.stop_training
+            own(*args, **kwargs)
+            if self.model.stop_training and not has_stopped and self.is_running():
+                self.model.stop_training = False
+                task()
+
+        stack = contextlib.ExitStack()
+        for one in self.callbacks:
+            if isinstance(one, keras.callbacks.EarlyStopping):
+                hook = functools.partial(on_epoch_end, one.on_epoch_end)
+                stack.enter_context(patched(one, on_epoch_end=hook))
+        return stack
 
     @property
     def first_epoch(self) -> int:

@@ -28,12 +28,8 @@ class Batches:
                 "EnsembleCheckpoint's `validation_data` is a generator, or repeats without end. "
                 "Pass arrays or a finite dataset, or give it to fit() with `validation_steps`."
             )
-        held, prepare = cls(), keras.utils.pack_x_y_sample_weight
-        if image_tasks.image_converter(model):
-            prepare = model.preprocess_samples
-        with evaluation.data_seeds_kept(), trials.random_state_kept():
-            for batch in read_batches(x, y, weights, batch_size):
-                held.add(keras.tree.map_structure(evaluation.on_host, prepare(*batch)))
+        prepare = model.preprocess_samples if image_tasks.image_converter(model) else None
+        held = cls.read((x, y, weights), batch_size, prepare=prepare)
         inputs, labels, _ = held.kept[0]
         if labels is None and model.loss is not None and not origins.overrides(model, "test_step"):
             raise ValueError("`validation_data` has no labels. Pass a tuple: (inputs, labels).")
@@ -51,6 +47,18 @@ class Batches:
                 trials.run_isolated(call, model)
         except Exception as error:
             raise ValueError(f"`validation_data` does not fit the model: {error}") from error
+        return held
+
+    @classmethod
+    def read(
+        cls, data: Any, batch_size: int | None, steps: int | None = None, prepare: Any = None
+    ) -> Self:
+        """One pass over `data`. `prepare` takes the three parts of each batch."""
+        held, prepare = cls(), prepare or keras.utils.pack_x_y_sample_weight
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+        with evaluation.data_seeds_kept(), trials.random_state_kept():
+            for batch in read_batches(x, y, weights, batch_size, steps):
+                held.add(keras.tree.map_structure(evaluation.on_host, prepare(*batch)))
         return held
 
     def add(self, batch: Any) -> None:

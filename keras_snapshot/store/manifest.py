@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 
 import msgspec
 
+from keras_snapshot.compat.files import DRAFT_PREFIX
 from keras_snapshot.scoring.signature import Signature, check_kinds
 from keras_snapshot.utils import objectives
 from keras_snapshot.utils.settings import Settings
@@ -192,7 +193,7 @@ class Manifest:
 
     def owns(self, name: str) -> bool:
         """Whether this run wrote the file `name`, whole or in part, listed or not."""
-        name = name.removeprefix(".partial-")
+        name = name.removeprefix(DRAFT_PREFIX)
         match = FILE_NAME.fullmatch(name) or SHARED_NAME.fullmatch(name)
         return match is not None and match["run_id"] == self.run_id
 

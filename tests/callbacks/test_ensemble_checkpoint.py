@@ -231,6 +231,43 @@ def test_a_metric_is_monitored_in_its_own_direction(run, monitor):
     assert manifest(run)["selection"]["score"] == pytest.approx(found)
 
 
+def test_a_metric_that_is_named_like_a_loss_may_yet_be_better_when_higher(run):
+    def negative_loss(y_true, y_pred):
+        return -keras.losses.sparse_categorical_crossentropy(y_true, y_pred)
+
+    history = fit_noisy(
+        noisy_model(metrics=[negative_loss]), 4, keeper(run, monitor="negative_loss")
+    )
+    assert manifest(run)["selection"]["score"] >= max(history.history["val_negative_loss"]) - 1e-6
+
+
+def test_a_typo_is_refused_at_once_beside_a_metric_with_its_own_result(run):
+    class Own(keras.metrics.SparseCategoricalAccuracy):
+        def result(self):
+            return 100 * super().result()
+
+    model = noisy_model(metrics=[Own(name="percent")])
+    with pytest.raises(ValueError, match="cannot monitor 'per_cent'"):
+        fit_noisy(model, 1, keeper(run, monitor="val_per_cent"))
+    assert int(model.optimizer.iterations.numpy()) == 0
+
+
+@pytest.mark.parametrize("restart", [None, 1])
+def test_frozen_weights_that_a_callback_moves_are_part_of_each_candidate(run, restart):
+    model, scale = noisy_model(), layers.Dense(4, use_bias=False, trainable=False)
+    model = keras.Sequential([keras.Input((4,)), scale, *model.layers])
+    model.compile(keras.optimizers.Adam(0.05), "sparse_categorical_crossentropy")
+
+    def move(epoch, _):  # The last epoch is ruined, through the frozen layer alone.
+        scale.kernel.assign(np.eye(4) * [1, 0.9, 1, 1.1, -1][epoch])
+
+    mover = keras.callbacks.LambdaCallback(on_epoch_begin=move)
+    history = fit_noisy(model, 5, mover, keeper(run, restart=restart))
+    found = scores(load(run))["loss"]
+    assert found <= min(history.history["val_loss"][1:]) + 1e-6
+    assert manifest(run)["selection"]["score"] == pytest.approx(found, abs=1e-5)
+
+
 def test_a_metric_of_each_class_is_monitored_by_its_mean_also_on_one_class(run):
     model, (x, y) = noisy_model(), noisy(100)
     model.compile("adam", "categorical_crossentropy", metrics=[keras.metrics.F1Score()])

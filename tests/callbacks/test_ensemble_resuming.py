@@ -46,6 +46,29 @@ def test_a_restored_run_ends_with_the_weights_of_an_unbroken_one(
     assert manifest(run)["selection"]["score"] <= min(unbroken.history["val_loss"])
 
 
+@pytest.mark.parametrize(
+    ("epochs", "options"), [(6, {}), (1, {"validation_data": None, "validation_batch_size": None})]
+)
+def test_a_resume_with_no_steps_left_makes_the_final_choice(run, tmp_path, epochs, options):
+    def crash(epoch, _):
+        if epoch + 1 == epochs:
+            raise CrashError
+
+    def script(*others):
+        backup = callbacks.BackupAndRestore(tmp_path / "backup")
+        return fit_noisy(noisy_model(), epochs, backup, keeper(run), *others, **options).model
+
+    with pytest.raises(CrashError):
+        script(callbacks.LambdaCallback(on_epoch_end=crash))
+    model, ensemble = script(), ks.SnapshotEnsemble.from_directory(run)
+    own, ours = (one.evaluate(*noisy(1000, seed=1), 500, verbose=0) for one in (model, ensemble))
+    assert ours <= own + 1e-6
+    selection = manifest(run)["selection"]
+    if not options:
+        assert [selection["model_score"], selection["score"]] == pytest.approx([own, ours], 1e-5)
+        assert selection["temperatures"]
+
+
 def test_a_further_fit_of_the_same_model_adds_to_the_run(run):
     fit_noisy(model := noisy_model(), 5, keeper(run))
     before = manifest(run)

@@ -114,6 +114,27 @@ def test_early_stopping_ends_a_round_and_not_the_fit(run):
     assert found == [2, 4, 2, 4, 2, 4, 2]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_another_callbacks_stop_holds_in_the_epoch_of_an_early_stop(run, order):
+    model = odometer(1.0)
+    own = callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, _: epoch == 1 and setattr(model, "stop_training", True)
+    )
+    stoppers = [callbacks.EarlyStopping(patience=1), own][::order]
+    assert distances(model, 7, *stoppers, keeper(run, restart="all")) == [2, 4]
+
+
+def test_a_new_optimizer_keeps_its_rate_and_count_after_an_interruption(run):
+    model = odometer(1.0)
+    with pytest.raises(CrashError):
+        distances(model, 8, keeper(run, restart="all"), crash_after(9))
+    model.compile(keras.optimizers.SGD(0.25), model.loss)
+    found = distances(model, 6, keeper(run, restart="all"))
+    assert 0.5 in found  # The first epoch of a round.
+    assert float(model.optimizer.learning_rate.numpy()) == 0.25
+    assert int(model.optimizer.iterations.numpy()) == 12
+
+
 def test_other_layers_return_to_their_first_weights_also_after_a_resume(run, tmp_path):
     def script(seed, *others):
         keras.utils.set_random_seed(seed)
