@@ -253,7 +253,9 @@ def test_a_typo_is_refused_at_once_beside_a_metric_with_its_own_result(run):
 
 
 @pytest.mark.parametrize("restart", [None, 1])
-def test_frozen_weights_that_a_callback_moves_are_part_of_each_candidate(run, restart):
+def test_frozen_weights_that_a_callback_moves_are_part_of_each_candidate(run, monkeypatch, restart):
+    # So that each candidate is saved only after they have moved on.
+    monkeypatch.setattr("keras_snapshot.callbacks.best_ensemble.Allowance.allows", lambda *_: False)
     model, scale = noisy_model(), layers.Dense(4, use_bias=False, trainable=False)
     model = keras.Sequential([keras.Input((4,)), scale, *model.layers])
     model.compile(keras.optimizers.Adam(0.05), "sparse_categorical_crossentropy")
