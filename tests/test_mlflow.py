@@ -46,3 +46,9 @@ def test_a_data_frame_may_have_a_column_for_each_input(tmp_path):
     ks.SnapshotEnsemble([model]).save(tmp_path / "e.keras")
     frame = pd.DataFrame({"b": [1.0, 2.0], "a": [5.0, 9.0]})
     assert _load_pyfunc(str(tmp_path / "e.keras")).predict(frame).ravel().tolist() == [4, 7]
+
+
+def test_a_list_holds_rows(tmp_path):
+    model, (x, _) = classifier(), blobs()
+    ks.SnapshotEnsemble([model]).save(tmp_path / "e.keras")
+    assert_close(_load_pyfunc(str(tmp_path / "e.keras")).predict(x.tolist()), model.predict(x))

@@ -233,7 +233,7 @@ def _score_axis(ax: Any, metric: str, has_noise: bool) -> None:
 
     ax.set_ylabel(title(metric) + ("" if has_noise else ", with unknown noise"), parse_math=False)
     low, high = ax.get_ylim()
-    ax.set_ylim(low, high + 0.3 * (high - low))  # Room for the legend.
-    ax.legend(loc="upper center", ncols=2, fontsize="small")
+    rows = len(ax.legend(loc="upper center", fontsize="small").get_texts())
+    ax.set_ylim(low, high + 0.1 * rows * (high - low))  # Room for the legend.
     if metric in PERCENTAGES:
         ax.yaxis.set_major_formatter(ticker.PercentFormatter(xmax=1))

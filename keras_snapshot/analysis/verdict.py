@@ -113,7 +113,7 @@ def _further_step(figures: Figures, score: float, gain: Figures, run: dict[str, 
     is_one = sum(share > 0 for share in figures["member_weights"]) == 1
     signs = (_sign(*_against_best_member(figures, name)) for name in _deciding_scores(figures))
     if is_one or not any(signs):
-        if any(one.get("round") for one in (run or {}).get("snapshots", ())):
+        if (run or {}).get("has_restarts"):
             return "To gain more, give the run more epochs, and so more rounds."
         return 'To gain more, try an ensemble of `EnsembleCheckpoint` with `restart="all"`.'
     return f"To serve it for less, try `{'build_cascade' if has_classes else 'distill'}`."

@@ -39,8 +39,7 @@ def export_model(
     if resizing := _untraceable_resizing(members, input_signature):
         images, (spec,) = input_signature, keras.tree.flatten(input_signature)
         shape = resizing.compute_output_shape(tuple(spec.shape))
-        dtype = keras.backend.standardize_dtype(spec.dtype)
-        input_signature = [keras.InputSpec(dtype, shape, name=spec.name)]
+        input_signature = [keras.InputSpec(task.inputs[0].dtype, shape, name=spec.name)]
     with (
         progress.stages(0 if verbose is False else "auto") as announce,
         _replacing(files.expanded(filepath)) as path,
@@ -58,7 +57,8 @@ def export_model(
 
         name, prepare = "serve", None
         if resizing:
-            name, prepare = "serve_resized", _tf_function(resizing, images)
+            name, cast = "serve_resized", backend.tensorflow().cast
+            prepare = _tf_function(lambda one: resizing(cast(one, task.inputs[0].dtype)), images)
         elif prepare := texts and _tokenizer(task, texts, archive):
             # JAX cannot export KerasHub's layers for sequences of any length.
             name, tokens = "serve_tokens", prepare.get_concrete_function().structured_outputs

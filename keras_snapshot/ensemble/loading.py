@@ -241,6 +241,7 @@ class LoadedRun:
             "earlier_plans": list(map(vars, run.earlier_plans)),
             "snapshots": [vars(one) for one in run.snapshots if one.file in self.members],
             "selection": run.selection and vars(run.selection),
+            "has_restarts": run.budget is not None,
             "last_cycle": max((one.cycle for one in run.snapshots), default=None),
         }
 

@@ -9,7 +9,8 @@ import keras
 from keras_snapshot.ensemble.snapshot_ensemble import SnapshotEnsemble
 from keras_snapshot.ensemble.wrappers import Stacks
 from keras_snapshot.scoring import labels, loss_probes
-from keras_snapshot.scoring.metrics import KerasMetrics, OwnLoss
+from keras_snapshot.scoring.keras_metrics import KerasMetrics
+from keras_snapshot.scoring.metrics import OwnLoss
 from keras_snapshot.scoring.predictions import MemberOutputs
 from keras_snapshot.scoring.signature import Output, for_each_output
 from keras_snapshot.utils import objectives

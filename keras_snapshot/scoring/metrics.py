@@ -4,12 +4,10 @@ They get labels and outputs in the form that `evaluate` gives them. The state of
 outside them, so one metric can follow many mixtures through the data, and is left as it was.
 """
 
-import contextlib
 import copy
 import dataclasses
 import inspect
 import itertools
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
@@ -17,9 +15,15 @@ from typing import Any, Protocol
 import keras
 import numpy as np
 
-from keras_snapshot.compat import evaluation, layer_utils, origins
 from keras_snapshot.compat.evaluation import on_host, rows_of
 from keras_snapshot.scoring import labels, predictions
+from keras_snapshot.scoring.keras_metrics import (
+    PassedMetric,
+    as_tensors,
+    compiled_model,
+    masked,
+    with_part,
+)
 from keras_snapshot.scoring.passes import joined
 from keras_snapshot.scoring.predictions import MemberOutputs
 from keras_snapshot.utils.batches import Array
@@ -80,132 +84,6 @@ def names_of(metric: Metric, batch: MemberOutputs) -> list[str]:
     return list(scored(metric, [(batch, y_pred)]))
 
 
-class KerasMetrics:
-    """What `compile` takes under these two names, for one output."""
-
-    def __init__(self, metrics: Any = None, weighted_metrics: Any = None) -> None:
-        self._arguments = {"metrics": metrics, "weighted_metrics": weighted_metrics}
-        self._given = [
-            m for m in keras.tree.flatten(self._arguments) if isinstance(m, keras.Metric)
-        ]
-        self._model: Any = None
-        self._step: Any = None
-
-    def update(self, state: Any, chunk: MemberOutputs, y_pred: Array) -> Any:
-        if self._model is None:
-            self._build(chunk, y_pred)
-        data = self._data(chunk, y_pred)
-        if self._replays:
-            return _with_part(state, chunk, data)
-        arguments = self._empty if state is None else state, _tensors(*data)
-        try:
-            return self._step(*arguments)
-        except Exception:  # A user's metric may be written for eager tensors alone.
-            self._step = self._updated
-            return self._step(*arguments)
-
-    def result(self, state: Any) -> dict[str, float]:
-        with self._from_empty() if self._replays else self._holding(state):
-            for data in state[0] if self._replays else ():
-                self._model.compute_metrics(None, *_masked(*_tensors(*data)))
-            found = self._model.get_metrics_result()
-            found.pop("loss", None)  # Every compiled model tracks one.
-            # A metric may give a dict, and F1 has a value for each class.
-            pairs = (pair for k, v in found.items() for pair in _entries(k, v))
-            return {name: float(np.mean(on_host(value))) for name, value in pairs}
-
-    def _build(self, chunk: MemberOutputs, y_pred: Array) -> None:
-        self._model = model = _compiled(**self._arguments)
-        # Not as many rows as classes, with which labels of the wrong form would be broadcast.
-        rows = np.arange(2 if y_pred.shape[chunk.output.axis] == 3 else 3) % len(y_pred)
-        y, weights, mask = rows_of((chunk.labels, chunk.weights, chunk.mask), rows)
-        few = MemberOutputs(chunk.output, chunk.values[:, rows], y, weights, mask, chunk.ignored)
-        try:
-            with self._from_empty():
-                data = self._data(few, y_pred[rows])
-                model.compute_metrics(None, *_masked(*_tensors(*data)))
-                updated = list(map(_state_in_python, self._given))
-                model.reset_metrics()
-                # Such a metric can follow only one pass at a time, so the data is held for it.
-                self._replays = updated != list(map(_state_in_python, self._given))
-                self._empty = evaluation.as_tensors(
-                    [one.numpy() for one in model.metrics_variables]
-                )
-        except Exception as error:
-            self._model, given = None, filter(None, keras.tree.flatten(self._arguments))
-            raise ValueError(
-                f"Keras cannot apply {[getattr(one, 'name', one) for one in given]} to the output "
-                f"'{chunk.output.name}' and its labels: {error}"
-            ) from error
-        self._step = evaluation.compiled(self._updated, model, may_fuse=False)
-
-    def _data(self, chunk: MemberOutputs, y_pred: Array) -> tuple[Any, ...]:
-        return chunk.labels, y_pred, chunk.weights, chunk.mask
-
-    def _updated(self, state: list[Any], data: tuple[Any, ...]) -> list[Any]:
-        with self._holding(state) as scope:
-            self._model.compute_metrics(None, *_masked(*data))
-        return list(map(scope.get_current_value, self._model.metrics_variables))
-
-    def _holding(self, state: list[Any]) -> keras.StatelessScope:
-        return keras.StatelessScope(zip(self._model.metrics_variables, state, strict=True))
-
-    @contextlib.contextmanager
-    def _from_empty(self) -> Iterator[None]:
-        """A scope that resets the user's metrics, and gives them their state back afterwards."""
-        before = [(one, one.numpy()) for metric in self._given for one in metric.variables]
-        try:
-            for metric in self._given:
-                metric.reset_state()
-            self._model.reset_metrics()
-            yield
-        finally:
-            for metric in self._given:
-                metric.reset_state()
-            for variable, value in before:
-                variable.assign(value)
-
-
-class PassedMetric(KerasMetrics):
-    """A Keras metric that was not compiled with the model, so may need other forms than it has.
-
-    Keras's own get probabilities unless they are set up for logits, and one-hot labels unless they
-    refuse those. A user's own gets the data as it is, unless it refuses that.
-    """
-
-    def __init__(self, metric: keras.Metric | str) -> None:
-        super().__init__(weighted_metrics=[metric])
-        self._is_stock = isinstance(metric, str) or (
-            origins.is_stock(type(metric)) and type(metric) is not keras.metrics.MeanMetricWrapper
-        )
-        config = metric.get_config() if self._is_stock and not isinstance(metric, str) else {}
-        limits = keras.tree.flatten([config.get("threshold"), config.get("thresholds")])
-        self._takes_logits = bool(config.get("from_logits")) or limits in ([0, None], [None, 0])
-        self._takes_targets = False
-
-    def _build(self, chunk: MemberOutputs, y_pred: Array) -> None:
-        self._takes_targets = self._is_stock and chunk.output.has_classes
-        try:
-            return super()._build(chunk, y_pred)
-        except ValueError:
-            if not chunk.labels_fit:
-                raise
-        self._takes_targets = not self._takes_targets
-        super()._build(chunk, y_pred)
-
-    def _data(self, chunk: MemberOutputs, y_pred: Array) -> tuple[Any, ...]:
-        y, weights, output = chunk.labels, chunk.weights, chunk.output
-        if self._is_stock and output.has_classes and output.is_logits != self._takes_logits:
-            mean = predictions.probabilities_of(y_pred[None], output)[0]
-            y_pred = predictions.as_output(mean, output, self._takes_logits)
-        if self._takes_targets:
-            targets, by_place = chunk.targets
-            y = predictions.as_output(targets, output, as_logits=False)
-            if output.has_classes and not output.is_sigmoid:  # They are 0 for a blank label.
-                weights = by_place
-        return y, y_pred, weights, chunk.mask
-
-
 class FunctionMetric:
     """A function of NumPy arrays. It is called once on all the data, as an AUC must be."""
 
@@ -221,7 +99,7 @@ class FunctionMetric:
         y = chunk.labels
         if y is not None and labels.have_shape(y, y_pred.shape):
             y = y.reshape(y_pred.shape)  # Or a row of labels would be broadcast against a column.
-        return _with_part(state, chunk, (y, y_pred, weights))
+        return with_part(state, chunk, (y, y_pred, weights))
 
     def result(self, state: Any) -> dict[str, float]:
         if len({y_pred.shape[1:] for _, y_pred, _ in state[0]}) > 1:
@@ -255,7 +133,7 @@ class OwnLoss:
         if isinstance(loss, keras.Loss) and loss.reduction in (None, "none", "sum"):
             loss = copy.copy(loss)
             loss.reduction = "sum_over_batch_size"
-        self._model = _compiled(loss=loss)
+        self._model = compiled_model(loss=loss)
 
     def by_slice(
         self, chunk: MemberOutputs, each: Iterable[Array], count: int = _SLICES
@@ -272,7 +150,7 @@ class OwnLoss:
         def losses_of(y_pred: Array) -> Iterator[float]:
             for part in slices:
                 data = rows_of((chunk.labels, y_pred, chunk.weights, mask), part)
-                yield float(on_host(self._model.compute_loss(None, *_masked(*_tensors(*data)))))
+                yield float(on_host(self._model.compute_loss(None, *masked(*as_tensors(*data)))))
 
         return sizes * np.array([list(losses_of(one)) for one in each]), sizes
 
@@ -295,42 +173,3 @@ def give_up_loss(name: str, labels_fit: bool) -> None:
 def without_labels(batch: MemberOutputs) -> MemberOutputs:
     """For the scores that need none, where only the loss understands them."""
     return batch if batch.labels_fit else dataclasses.replace(batch, labels=None)
-
-
-def _with_part(state: Any, chunk: MemberOutputs, part: tuple[Any, ...]) -> tuple[list[Any], int]:
-    """A state that holds the data itself, and the bytes that the states of a report then take."""
-    parts, size = state or (list[Any](), 0)
-    parts.append(part)
-    predictions.check_held(size := size + len(chunk.values) * 2 * part[1].nbytes)
-    return parts, size
-
-
-def _state_in_python(metric: keras.Metric) -> list[str]:
-    leaves = keras.tree.flatten(dict(vars(metric)))
-    with np.printoptions(threshold=sys.maxsize):
-        return [repr(one) for one in leaves if not isinstance(one, keras.Variable)]
-
-
-def _entries(name: str, result: Any) -> Iterable[tuple[str, Any]]:
-    return result.items() if isinstance(result, dict) else [(name, result)]
-
-
-def _compiled(**arguments: Any) -> keras.Model:
-    """A model without layers, through which Keras applies these as it does in `evaluate`."""
-    model = keras.Model(name="scores")
-    model.compile(None, **arguments)
-    return model
-
-
-def _tensors(*arrays: Array | None) -> tuple[Any, ...]:
-    def tensor(array: Any) -> Any:
-        if array is None:
-            return None
-        is_real = array.dtype.kind == "f"
-        return keras.ops.convert_to_tensor(array, keras.config.floatx() if is_real else None)
-
-    return tuple(map(tensor, arrays))
-
-
-def _masked(y: Any, y_pred: Any, weights: Any, mask: Any) -> tuple[Any, Any, Any]:
-    return y, layer_utils.with_mask(y_pred, mask), weights

@@ -72,8 +72,10 @@ def _one_pass(adapter: Any, total: int | None) -> Iterator[Batch]:
         for data in itertools.islice(adapter.get_numpy_iterator(), total):
             inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
             parts = inputs, as_array(labels), as_array(weights)
-            is_empty = False
-            yield Batch(*keras.tree.map_structure(_dense, parts))
+            is_empty, batch = False, Batch(*keras.tree.map_structure(_dense, parts))
+            if any(one is not None and not one.ndim for one in keras.tree.flatten(batch[:2])):
+                raise ValueError("The data comes sample by sample. Batch it, as with `.batch(32)`.")
+            yield batch
     finally:
         adapter.on_epoch_end()  # Which stops the workers of a PyDataset.
     if is_empty:

@@ -106,3 +106,10 @@ def test_a_run_that_lacks_the_users_model_quotes_its_record(run):
     found = verdict(ensemble, *noisy(200, seed=2))
     assert f"and {loss:#.4g} for your model" in found
     assert "`model=`" in found
+
+
+@pytest.mark.parametrize(("restart", "advice"), [(None, 'restart="all"'), ("all", "more rounds")])
+def test_only_a_run_with_restarts_is_told_to_take_more_rounds(run, restart, advice):
+    fit_noisy(noisy_model(), 3, keeper(run, restart=restart, max_members=1))
+    ensemble = ks.SnapshotEnsemble.from_directory(run)
+    assert advice in verdict(ensemble, *noisy(1000, seed=1), model=ensemble)

@@ -41,10 +41,11 @@ def test_hub_preprocessing_is_applied_by_every_interface(run, tmp_path):
     if CAN_EXPORT:
         import tensorflow as tf
 
-        ensemble.export(tmp_path / "served", verbose=False)
+        spec = tf.TensorSpec((None, None, None, 3), "uint8", name="images")
+        ensemble.export(tmp_path / "served", verbose=False, input_signature=[spec])
         serve = tf.saved_model.load(str(tmp_path / "served")).signatures["serving_default"]
         for images in X, X[:3, :5]:
-            (served,) = serve(images=tf.constant(images, "float32")).values()
+            (served,) = serve(images=tf.constant(images)).values()
             assert_close(served, ensemble(images))
 
 

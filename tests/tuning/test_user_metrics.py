@@ -110,16 +110,72 @@ class Listing(keras.Metric):
         return np.concatenate(self.seen).mean()
 
 
+class Cached(Listing):
+    """It has a variable, but more state besides."""
+
+    def __init__(self, name):
+        super().__init__(name=name)
+        self.share = self.add_weight(initializer="zeros")
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        super().update_state(y_true, y_pred)
+        self.share.assign(super().result())
+
+    def result(self):
+        return self.share
+
+
 def answers(y_true, y_pred):
     return keras.ops.convert_to_numpy(y_true), keras.ops.convert_to_numpy(y_pred).argmax(axis=-1)
 
 
-@pytest.mark.parametrize("kind", [Eager, Listing])
+@pytest.mark.parametrize("kind", [Eager, Listing, Cached])
 def test_a_metric_may_need_numpy_and_keep_its_state_in_python(kind):
     members, y = noisy_probabilities(scale=1)
     found = figures(*replay(members), y, metrics=[kind(name="own")])
     expected = (members.argmax(axis=-1) == y).mean(axis=-1)
     assert [row["own"] for row in found["members"]] == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype int64")  # By Keras's IoU, on JAX.
+@pytest.mark.parametrize("kind", ["softmax", "sigmoid_logits"])
+def test_a_metric_of_decisions_gets_the_likeliest_class(kind):
+    members, y = noisy_probabilities(classes=2, scale=1)
+    values = members if kind == "softmax" else special.logit(members[..., 1:])
+    more = [keras.metrics.MeanIoU(2, "iou"), keras.metrics.Accuracy("hits"), "f1_score"]
+    found = figures(*replay(values, kind), y, metrics=more)["ensemble"]
+    decided, how = members.mean(axis=0).argmax(axis=-1), "macro" if kind == "softmax" else "binary"
+    assert [found["iou"], found["hits"], found["f1_score"]] == pytest.approx(
+        [
+            metrics.jaccard_score(y, decided, average="macro"),
+            metrics.accuracy_score(y, decided),
+            metrics.f1_score(y, decided, average=how),
+        ],
+        1e-5,
+    )
+
+
+def test_metrics_of_masked_tokens_take_a_weight_for_each_sequence():
+    generator = np.random.default_rng(0)
+    x, y = generator.integers(0, 9, (40, 6)), generator.integers(0, 3, (40, 6))
+    table, weights = keras.layers.Embedding(9, 3, mask_zero=True), sample_weights(40)
+    model = keras.Sequential(
+        [keras.Input((6,), dtype="int32"), table, keras.layers.Dense(3, "softmax")]
+    )
+    model.compile(loss=SPARSE, weighted_metrics=["accuracy"])
+    more = {"sample_weight": weights, "metrics": [keras.metrics.F1Score("macro")]}
+    found = figures(ks.SnapshotEnsemble([model]), x, y, **more)["ensemble"]
+    pair = y.ravel(), model.predict(x, verbose=0).argmax(axis=-1).ravel()
+    how = {"sample_weight": (weights[:, None] * (x > 0)).ravel()}
+    assert found["accuracy"] == pytest.approx(metrics.accuracy_score(*pair, **how), 1e-5)
+    assert found["f1_score"] == pytest.approx(metrics.f1_score(*pair, average="macro", **how), 1e-5)
+
+
+def test_data_that_is_not_batched_is_named():
+    members, y = noisy_probabilities()
+    ensemble, x = replay(members)
+    with pytest.raises(ValueError, match="sample by sample"):
+        ks.report(ensemble, (pair for pair in zip(x, map(np.asarray, y), strict=True)))
 
 
 def test_compiled_metrics_are_those_of_evaluate_for_the_chosen_output():
