@@ -95,7 +95,7 @@ class BestEnsemble:
 
     def load(self) -> None:
         """Take up what the directory holds."""
-        self.frozen.moved()
+        self.frozen.moved()  # Which notes the values that they have now.
         stored = StoredWeights(self._model, self._writer.directory, self.frozen.ids)
         # Only weights that train are penalized, so a member is saved again as it is now scored.
         is_stale = any(one.regularizer for one in self._model.weights)

@@ -73,7 +73,7 @@ def _one_pass(adapter: Any, total: int | None) -> Iterator[Batch]:
             inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(data)
             parts = inputs, as_array(labels), as_array(weights)
             is_empty, batch = False, Batch(*keras.tree.map_structure(_dense, parts))
-            if any(one is not None and not one.ndim for one in keras.tree.flatten(batch[:2])):
+            if any(getattr(one, "ndim", 1) == 0 for one in keras.tree.flatten(batch.labels)):
                 raise ValueError("The data comes sample by sample. Batch it, as with `.batch(32)`.")
             yield batch
     finally:
