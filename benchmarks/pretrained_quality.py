@@ -70,7 +70,8 @@ def train(options, data, run):
         "shuffle": False,
         "verbose": 2,
     }
-    model.fit(batches, epochs=options.epochs, callbacks=[ks.EnsembleCheckpoint(run)], **how)
+    best = ks.EnsembleCheckpoint(run, restart=options.restart)
+    model.fit(batches, epochs=options.epochs, callbacks=[best], **how)
     return model
 
 
@@ -94,6 +95,7 @@ def main():
     parser.add_argument("--rate", type=float, required=True)
     parser.add_argument("--epochs", type=int, required=True)
     parser.add_argument("--side", type=int, help="of an image, in pixels")
+    parser.add_argument("--restart", type=int, help="layers to redraw; give it its own --out")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--split", choices=("val", "test"), default="test", help="to judge on")
     options = parser.parse_args()
@@ -102,7 +104,8 @@ def main():
     run, data = options.out / "-".join(map(str, settings)), read(options.data)
 
     models = {"own": train(options, data, run), "ensemble": ks.SnapshotEnsemble.from_directory(run)}
-    models["averaged"] = ks.average_weights(models["ensemble"], data["train"][0])
+    if not options.restart:  # The weights of separate rounds have no useful mean.
+        models["averaged"] = ks.average_weights(models["ensemble"], data["train"][0])
     members = len(models["ensemble"].members)
     rows = [
         [*settings, members, name, *scores(model, *data[options.split])]
