@@ -52,7 +52,14 @@ def _converter_call(converter: keras.Layer, image_shape: tuple[Any, ...]) -> tup
     shape = (None, None, image_shape[-1]) if is_last else (image_shape[0], None, None)
     images = keras.Input(shape, name="images")
     if not origins.is_library(type(converter)):
-        return images, converter(images)
+        try:
+            return images, converter(images)
+        except TypeError as error:
+            raise ValueError(
+                f"This backend cannot trace your {type(converter).__name__} on images of any size. "
+                "Make the ensemble with KERAS_BACKEND=tensorflow or torch, or build the task with "
+                "preprocessor=None and preprocess the data yourself."
+            ) from error
     # Keras's own layers do the same, and JAX can neither trace nor export KerasHub's.
     resizing = keras.layers.Resizing.from_config(converter.resizing.get_config())
     scale, offset = (

@@ -62,6 +62,20 @@ def test_hub_converters_of_other_kinds(options):
     assert_close(ks.SnapshotEnsemble([model])(images), logs(model(model.preprocessor(images))))
 
 
+def test_hub_converters_of_the_users_are_kept_or_refused_by_name():
+    class Inverting(keras_hub.layers.ResNetImageConverter):
+        def call(self, inputs):
+            return -super().call(inputs)
+
+    model, images = classifier(), X.astype("float32")
+    model.preprocessor.image_converter = Inverting((8, 8), scale=1 / 64)
+    if keras.backend.backend() == "jax":
+        with pytest.raises(ValueError, match="cannot trace your Inverting"):
+            ks.SnapshotEnsemble([model])
+    else:
+        assert_close(ks.SnapshotEnsemble([model])(images), logs(model(model.preprocessor(images))))
+
+
 def test_hub_members_on_a_frozen_backbone_are_built_once_from_a_file(run):
     model = classifier(image_size=(8, 8), scale=1 / 64)
     model.backbone.trainable = False
