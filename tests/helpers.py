@@ -165,6 +165,10 @@ def python(*arguments, cwd=None, **environment):
     return result.stdout
 
 
+def logs(logits):
+    return keras.ops.convert_to_numpy(keras.ops.log_softmax(logits))
+
+
 def keeper(run, **options):
     return ks.EnsembleCheckpoint(run, **{"verbose": 0, **options})
 

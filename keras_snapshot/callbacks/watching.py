@@ -211,7 +211,7 @@ class Watch:
             chooses = self._executions or self._is_unfinished
             if chooses or self._manifest.members:
                 best, place = self._begin_writing(), self._place()
-                if chooses and not self._executions and self.validates:
+                if self._is_unfinished and not self._executions and self.validates:
                     self._on_chief(lambda: self._validate_again(best, place))
                 if self._options.restart is not None:
                     self._take_best_single(best, place)
@@ -242,8 +242,9 @@ class Watch:
         best = self._begin_writing()
         if moved := self._on_chief(best.frozen.moved):
             self._moved, self._best = [*self._moved, *moved], None
-            self._begin_writing().batches = best.batches
-        return self._begin_writing()
+            batches, best = best.batches, self._begin_writing()
+            best.batches = batches
+        return best
 
     def _look(self) -> None:
         """Between two executions, do what is due, and work out when to look again."""

@@ -1,6 +1,7 @@
 """Keras metrics, with the state of each pass kept outside them, and the user's left as it was."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from keras_snapshot.compat import evaluation, layer_utils, origins
 from keras_snapshot.compat.evaluation import on_host, rows_of
+from keras_snapshot.compat.train_step import statelessly
 from keras_snapshot.scoring import labels, predictions
 from keras_snapshot.scoring.predictions import MemberOutputs
 from keras_snapshot.utils.batches import Array
@@ -31,7 +33,7 @@ class KerasMetrics:
         data = self._data(chunk, y_pred)
         if self._replays:
             return with_part(state, chunk, data)
-        arguments = self._empty if state is None else state, as_tensors(*data)
+        arguments = self._empty if state is None else state, in_floatx(*data)
         try:
             return self._step(*arguments)
         except Exception:  # A user's metric may be written for eager tensors alone.
@@ -39,10 +41,7 @@ class KerasMetrics:
             return self._step(*arguments)
 
     def result(self, state: Any) -> dict[str, float]:
-        if self._replays:
-            return self._replayed(state[0])
-        with self._holding(state):
-            return self._results()
+        return self._replayed(state[0]) if self._replays else self._results_of(state)
 
     def _build(self, chunk: MemberOutputs, y_pred: Array) -> None:
         self._model = model = compiled_model(**self._arguments)
@@ -76,10 +75,10 @@ class KerasMetrics:
             expected = self._replayed([own])
             with self._from_empty():
                 states = [
-                    self._updated(self._empty, as_tensors(*one)) for one in (other, own, other)
+                    self._updated(self._empty, in_floatx(*one)) for one in (other, own, other)
                 ]
-                with self._holding(states[1]):
-                    return str(self._results()) == str(expected)  # As text, NaN equals itself.
+                # As text, NaN equals itself.
+                return str(self._results_of(states[1])) == str(expected)
         except Exception:
             return False
 
@@ -87,7 +86,7 @@ class KerasMetrics:
         return chunk.labels, y_pred, _by_place(chunk), chunk.mask
 
     def _apply(self, data: tuple[Any, ...]) -> None:
-        self._model.compute_metrics(None, *masked(*as_tensors(*data)))
+        self._model.compute_metrics(None, *masked(*in_floatx(*data)))
 
     def _replayed(self, parts: list[tuple[Any, ...]]) -> dict[str, float]:
         with self._from_empty():
@@ -102,12 +101,11 @@ class KerasMetrics:
         return {name: float(np.mean(on_host(value))) for name, value in pairs}
 
     def _updated(self, state: list[Any], data: tuple[Any, ...]) -> list[Any]:
-        with self._holding(state) as scope:
-            self._model.compute_metrics(None, *masked(*data))
-        return list(map(scope.get_current_value, self._model.metrics_variables))
+        update = functools.partial(self._model.compute_metrics, None, *masked(*data))
+        return statelessly(update, self._model.metrics_variables, state)[1]
 
-    def _holding(self, state: list[Any]) -> keras.StatelessScope:
-        return keras.StatelessScope(zip(self._model.metrics_variables, state, strict=True))
+    def _results_of(self, state: list[Any]) -> dict[str, float]:
+        return dict(statelessly(self._results, self._model.metrics_variables, state)[0])
 
     @contextlib.contextmanager
     def _from_empty(self) -> Iterator[None]:
@@ -213,7 +211,7 @@ def compiled_model(**arguments: Any) -> keras.Model:
     return model
 
 
-def as_tensors(*arrays: Array | None) -> tuple[Any, ...]:
+def in_floatx(*arrays: Array | None) -> tuple[Any, ...]:
     def tensor(array: Any) -> Any:
         if array is None:
             return None

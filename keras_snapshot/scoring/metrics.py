@@ -19,8 +19,8 @@ from keras_snapshot.compat.evaluation import on_host, rows_of
 from keras_snapshot.scoring import labels, predictions
 from keras_snapshot.scoring.keras_metrics import (
     PassedMetric,
-    as_tensors,
     compiled_model,
+    in_floatx,
     masked,
     with_part,
 )
@@ -150,7 +150,7 @@ class OwnLoss:
         def losses_of(y_pred: Array) -> Iterator[float]:
             for part in slices:
                 data = rows_of((chunk.labels, y_pred, chunk.weights, mask), part)
-                yield float(on_host(self._model.compute_loss(None, *masked(*as_tensors(*data)))))
+                yield float(on_host(self._model.compute_loss(None, *masked(*in_floatx(*data)))))
 
         return sizes * np.array([list(losses_of(one)) for one in each]), sizes
 

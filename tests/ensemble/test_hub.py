@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import keras_snapshot as ks
-from tests.helpers import CAN_EXPORT, assert_close, checkpoint, keeper
+from tests.helpers import CAN_EXPORT, assert_close, checkpoint, keeper, logs
 
 keras_hub = pytest.importorskip("keras_hub")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:`shuffle=True` was passed")]
@@ -32,10 +32,6 @@ def classifier(length=6):
     model = keras_hub.models.BertTextClassifier(backbone, 2, preprocessor)
     model.compile(keras.optimizers.Adam(0.05), **EAGER)
     return model
-
-
-def logs(logits):
-    return keras.ops.convert_to_numpy(keras.ops.log_softmax(logits))
 
 
 @pytest.fixture(scope="module")

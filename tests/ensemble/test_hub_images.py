@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_snapshot as ks
-from tests.helpers import CAN_EXPORT, assert_close, checkpoint
+from tests.helpers import CAN_EXPORT, assert_close, checkpoint, logs
 
 keras_hub = pytest.importorskip("keras_hub")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:`shuffle=True` was passed")]
@@ -23,10 +23,6 @@ def classifier(data_format=None, **options):
     return keras_hub.models.ResNetImageClassifier(backbone, 3, preprocessor)
 
 
-def logs(logits):
-    return keras.ops.convert_to_numpy(keras.ops.log_softmax(logits))
-
-
 def test_hub_preprocessing_is_applied_by_every_interface(run, tmp_path):
     model = classifier(image_size=(8, 8), scale=[1 / 64, 1 / 32, 1 / 128], offset=-2)
     model.fit(X, Y, epochs=2, verbose=0, shuffle=False, callbacks=[checkpoint(run, 1)])
@@ -42,11 +38,12 @@ def test_hub_preprocessing_is_applied_by_every_interface(run, tmp_path):
         import tensorflow as tf
 
         spec = tf.TensorSpec((None, None, None, 3), "uint8", name="images")
-        ensemble.export(tmp_path / "served", verbose=False, input_signature=[spec])
-        serve = tf.saved_model.load(str(tmp_path / "served")).signatures["serving_default"]
-        for images in X, X[:3, :5]:
-            (served,) = serve(images=tf.constant(images)).values()
-            assert_close(served, ensemble(images))
+        for dtype, signature in ("float32", None), ("uint8", [spec]):
+            ensemble.export(tmp_path / dtype, verbose=False, input_signature=signature)
+            serve = tf.saved_model.load(str(tmp_path / dtype)).signatures["serving_default"]
+            for images in X, X[:3, :5]:
+                (served,) = serve(images=tf.constant(images, dtype)).values()
+                assert_close(served, ensemble(images))
 
 
 @pytest.mark.parametrize(
